@@ -1,0 +1,1 @@
+"""Reads sacct records and event logs, and says where the time went."""

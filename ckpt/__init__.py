@@ -1,0 +1,1 @@
+"""The trainer's side: the training loop, its state, and checkpoints on disk."""

@@ -1,0 +1,1 @@
+"""Launching and supervising ranks, on Slurm or on one machine."""

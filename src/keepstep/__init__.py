@@ -1,0 +1,48 @@
+"""Keeps long training jobs on Slurm making progress."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from keepstep.errors import (
+    CheckpointError,
+    DamagedError,
+    FencedError,
+    InputError,
+    KeepstepError,
+    MismatchError,
+    RunError,
+    StateError,
+    UnequalStepsError,
+)
+
+if TYPE_CHECKING:
+    from keepstep.ckpt.checkpointer import Checkpointer
+    from keepstep.ckpt.run import Run, attach
+
+__all__ = [
+    "CheckpointError",
+    "Checkpointer",
+    "DamagedError",
+    "FencedError",
+    "InputError",
+    "KeepstepError",
+    "MismatchError",
+    "Run",
+    "RunError",
+    "StateError",
+    "UnequalStepsError",
+    "attach",
+]
+
+# Loaded on first use: the supervisor and the writer share this package and must not load NumPy.
+_LAZY = {"Checkpointer": "ckpt.checkpointer", "Run": "ckpt.run", "attach": "ckpt.run"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'keepstep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"keepstep.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,69 @@
+"""The entry points. A command's module loads only when it is called, to keep `--help` quick."""
+
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from keepstep.errors import InputError, KeepstepError
+
+# Each is the `command` of the module of the same name.
+_COMMANDS = {
+    "submit": "Render a job script and submit it to Slurm.",
+    "run": "Supervise a command, here or in place of srun.",
+    "report": "Say where a run's time went.",
+    "history": "List Slurm attempts and why they ended.",
+    "advise": "Recommend a checkpoint interval.",
+    "demo": "Show the whole thing on this machine.",
+}
+
+
+def _load(name: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"keepstep.cli.{name}").command
+    return command
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return _load(cmd_name) if cmd_name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(cls=_LazyGroup)
+@click.version_option(package_name="keepstep")
+def _keepstep() -> None:
+    """Keep long training jobs on Slurm making progress.
+
+    \b
+    Example:
+      keepstep submit -N 4 --time 12:00:00 --dir runs/a -- python train.py
+      keepstep report runs/a
+    """
+
+
+def _invoke(command: click.Command, name: str) -> NoReturn:
+    try:
+        command.main(prog_name=name, help_option_names=["-h", "--help"])
+    except KeepstepError as error:
+        click.echo(f"{name}: error: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str) else ""
+        click.echo(f"{name}: error: {where}{error.strerror or error}", err=True)
+        sys.exit(2)
+
+
+def main() -> NoReturn:
+    _invoke(_keepstep, "keepstep")
+
+
+def advise_main() -> NoReturn:
+    _invoke(_load("advise"), "ckpt-advise")

@@ -1,0 +1,33 @@
+"""Parameter types that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from keepstep.errors import InputError
+from keepstep.units import parse_duration
+
+
+class Parsed(click.ParamType[Any]):
+    """Text that one of our own parsers reads; click adds the flag's name to its error."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _positive_duration(text: str) -> float:
+    if (seconds := parse_duration(text)) <= 0:
+        raise InputError(f"{text!r} must be more than zero")
+    return seconds
+
+
+DURATION = Parsed("duration", parse_duration)
+POSITIVE_DURATION = Parsed("duration", _positive_duration)

@@ -1,0 +1,1 @@
+"""What happened in a run. The journal decides recovery; events only explain it."""

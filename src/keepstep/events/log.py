@@ -1,0 +1,66 @@
+"""The event log on disk: JSON lines, one file and one writer for each generation."""
+
+import re
+import typing
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from keepstep.errors import InputError
+from keepstep.events.types import Event
+
+SCHEMA = 1
+_FILE_NAME = re.compile(r"g(\d+)\.jsonl")
+_KNOWN = {kind.__struct_config__.tag for kind in typing.get_args(Event)}
+_decode = msgspec.json.Decoder(Event).decode
+
+
+class _Envelope(msgspec.Struct):
+    event: str
+    schema: int
+
+
+def append(run: Path, event: Event) -> None:
+    folder = run / "events"
+    folder.mkdir(exist_ok=True)
+    with (folder / f"g{event.generation:06d}.jsonl").open("ab") as file:
+        file.write(msgspec.json.encode(event) + b"\n")
+
+
+def files(run: Path) -> list[Path]:
+    """The run's event files, oldest generation first."""
+    matches = ((_FILE_NAME.fullmatch(path.name), path) for path in (run / "events").glob("g*"))
+    return [path for _, path in sorted((int(match[1]), path) for match, path in matches if match)]
+
+
+def read(run: Path, warn: Callable[[str], None]) -> Iterator[Event]:
+    for path in files(run):
+        yield from read_file(path, warn)
+
+
+def read_file(path: Path, warn: Callable[[str], None]) -> Iterator[Event]:
+    try:
+        with path.open("rb") as file:
+            yield from parse(file, str(path), warn)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def parse(lines: Iterable[bytes], source: str, warn: Callable[[str], None]) -> Iterator[Event]:
+    """Skips kinds of event that this version does not know, and a last line torn by a crash."""
+    for number, raw in enumerate(lines, 1):
+        if not (line := raw.removeprefix(b"\xef\xbb\xbf").strip()):
+            continue
+        try:
+            envelope = msgspec.json.decode(line, type=_Envelope)
+            if envelope.schema > SCHEMA:
+                raise InputError(
+                    f"{source}, line {number}: event schema {envelope.schema} is newer than "
+                    f"this keepstep reads ({SCHEMA}); upgrade keepstep"
+                )
+            if envelope.event in _KNOWN:
+                yield _decode(line)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            if raw.endswith(b"\n"):
+                warn(f"{source}, line {number}: skipped a damaged event ({error})")

@@ -1,0 +1,174 @@
+"""The events of a run. Instants (`at`, `since`, `*_at`) are seconds since the epoch.
+
+A step number counts completed steps: after step 1,047 the run is in step 1,048. A step is
+complete once every rank has passed it.
+
+One generation logs, in order: `Allocated` (only the first of an allocation), `Launched`, `Joined`,
+`Restored`, then `Steps` and the save events, then `LoopEnded` or `Interrupted`. `Ended` closes
+the allocation. A log stops short when its writer dies, and a command that never attaches logs
+nothing between `Launched` and its end.
+"""
+
+from enum import StrEnum
+
+import msgspec
+
+
+class Cause(StrEnum):
+    """Why a generation or a Slurm attempt ended."""
+
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    TIME_LIMIT = "time_limit"
+    PREEMPTED = "preempted"
+    NODE_FAILURE = "node_failure"
+    HARDWARE = "hardware"
+    NETWORK = "network"
+    STORAGE = "storage"
+    OUT_OF_MEMORY = "out_of_memory"
+    CRASH = "crash"
+    HANG = "hang"
+    STRAGGLER = "straggler"
+    UNKNOWN = "unknown"
+
+
+class Outcome(StrEnum):
+    """How an allocation ended."""
+
+    FINISHED = "finished"  # every rank exited 0
+    CLOSED = "closed"  # with no supervisor: every rank left its block normally
+    STOPPED = "stopped"  # on request, after a checkpoint
+    CANCELLED = "cancelled"  # ended from outside, with no time to save
+    REQUEUED = "requeued"
+    FAILED = "failed"
+
+
+class _Event(msgspec.Struct, tag_field="event", kw_only=True, frozen=True):
+    at: float
+    generation: int
+    schema: int = 1
+
+
+class Allocated(_Event, tag="allocated", frozen=True):
+    """A supervisor took over the run. `at` is the allocation's start, by Slurm if there is one."""
+
+    nodes: tuple[str, ...]  # spares included
+    job_id: str | None = None  # as sacct prints it
+    requeues: int = 0
+    submitted_at: float | None = None
+    time_limit_s: float | None = None
+    gpus: int | None = None
+    spares: int = 0
+
+
+class Launched(_Event, tag="launched", frozen=True):
+    world_size: int
+    nodes: tuple[str, ...]
+    restarts: int  # earlier generations of this run
+
+
+class Joined(_Event, tag="joined", frozen=True):
+    """The last rank reached `attach`: start-up ends and the restore begins."""
+
+
+class Restored(_Event, tag="restored", frozen=True):
+    """Every rank holds the state after `step`. With no checkpoint, the run starts afresh."""
+
+    step: int
+    checkpoint: str | None
+
+
+class Steps(_Event, tag="steps", frozen=True):
+    """From `since` to `at` the run went from `from_step` to `to_step`.
+
+    Spans follow each other without a gap, from `Restored` on. A generation's first span is its
+    first step alone, warm-up included. A span includes `phase_s`, `wait_s`, and the blocking time
+    of any `SaveStarted` within it. A span ends at every save.
+    """
+
+    since: float
+    from_step: int
+    to_step: int
+    median_s: float  # of one step, without phases, waits and saves
+    phase_s: float = 0.0  # inside `run.phase`, on any rank
+    wait_s: float = 0.0  # waiting for a grant
+
+
+class SaveStarted(_Event, tag="save_started", frozen=True):
+    """The ranks copied their state, which blocked training from `at` for `blocking_s`."""
+
+    step: int
+    reason: str
+    blocking_s: float
+
+
+class Committed(_Event, tag="committed", frozen=True):
+    step: int
+    checkpoint: str
+    size_bytes: int
+    lag_s: float  # from the end of the copy to the commit
+    write_s: float  # the slowest rank's background write
+
+
+class SaveFailed(_Event, tag="save_failed", frozen=True):
+    step: int
+    reason: str
+
+
+class SavePostponed(_Event, tag="save_postponed", frozen=True):
+    """A periodic save fell due at `step`, while the one before was still being written."""
+
+    step: int
+
+
+class Quarantined(_Event, tag="quarantined", frozen=True):
+    step: int
+    checkpoint: str
+    reason: str
+
+
+class IntervalSet(_Event, tag="interval_set", frozen=True):
+    interval_s: float | None
+    interval_steps: int | None
+    reason: str
+
+
+class LoopEnded(_Event, tag="loop_ended", frozen=True):
+    """Every rank left the training block. The final save follows, then the user's own code."""
+
+    step: int
+
+
+class Interrupted(_Event, tag="interrupted", frozen=True):
+    """The generation ended before the work did. `at` is when that was decided."""
+
+    cause: Cause
+    planned: bool  # announced in advance, so not a failure
+    step: int | None  # the last complete one; None before the restore
+    evidence: str
+    fault_at: float | None = None
+    rank: int | None = None
+    node: str | None = None
+
+
+class Ended(_Event, tag="ended", frozen=True):
+    outcome: Outcome
+    reason: str
+
+
+Event = (
+    Allocated
+    | Launched
+    | Joined
+    | Restored
+    | Steps
+    | SaveStarted
+    | Committed
+    | SaveFailed
+    | SavePostponed
+    | Quarantined
+    | IntervalSet
+    | LoopEnded
+    | Interrupted
+    | Ended
+)

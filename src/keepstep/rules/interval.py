@@ -1,0 +1,49 @@
+"""How goodput depends on the checkpoint interval, when failures come at a constant rate.
+
+Failures may strike during compute, saves and restarts. An interval is compute time between saves.
+The model is Daly's (2006, doi:10.1016/j.future.2004.11.016), with the commit lag added to the
+restart time: a failure within the lag falls back to the checkpoint before.
+"""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    mtbf_s: float
+    blocking_s: float
+    lag_s: float = 0.0
+    restart_s: float = 0.0
+
+
+def goodput(interval_s: float, costs: Costs) -> float:
+    """T / (M exp((R + L) / M) (exp((T + C) / M) - 1)), arranged so that it cannot overflow."""
+    cycle = (interval_s + costs.blocking_s) / costs.mtbf_s
+    recovery = (costs.restart_s + costs.lag_s) / costs.mtbf_s
+    return interval_s / costs.mtbf_s * math.exp(-recovery - cycle) / -math.expm1(-cycle)
+
+
+def best_interval_s(costs: Costs) -> float:
+    """M (1 + W0(-exp(-C / M - 1))), but no shorter than the lag: one save is in flight."""
+    # x = T / M solves x + ln(1 - x) = -C / M. Bisection stays exact near W's branch point, where
+    # cheap saves put it, and spares the supervisor from loading SciPy.
+    low, high = 0.0, 1.0
+    while low < (middle := (low + high) / 2) < high:
+        if -(middle + math.log1p(-middle)) < costs.blocking_s / costs.mtbf_s:
+            low = middle
+        else:
+            high = middle
+    return max(low * costs.mtbf_s, costs.lag_s)
+
+
+def young_s(costs: Costs) -> float:
+    return math.sqrt(2 * costs.blocking_s * costs.mtbf_s)
+
+
+def daly_s(costs: Costs) -> float:
+    """Daly's higher-order estimate."""
+    share = costs.blocking_s / (2 * costs.mtbf_s)
+    if share >= 1:
+        return costs.mtbf_s
+    return young_s(costs) * (1 + math.sqrt(share) / 3 + share / 9) - costs.blocking_s

@@ -1,0 +1,1 @@
+"""Settings: how a run is supervised, and what its site requires."""

@@ -1,0 +1,70 @@
+"""The settings that the rules follow."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from keepstep.errors import InputError
+from keepstep.units import parse_duration
+
+# Meta's RSC-1 saw 6.5 failures in 1,000 node-days (arXiv 2410.21680). Only a starting point.
+DEFAULT_NODE_MTBF_S = 86400 * 1000 / 6.5
+MIN_KEEP = 3
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A span of time or of steps. With neither, the run chooses for itself."""
+
+    seconds: float | None = None
+    steps: int | None = None
+
+    @classmethod
+    def parse(cls, value: str | float) -> "Interval":
+        text = str(value).strip().lower()
+        if text == "auto":
+            return cls()
+        if match := re.fullmatch(r"(\d[\d,_]{0,24}) *steps?", text):
+            interval = cls(steps=int(re.sub("[,_]", "", match[1])))
+        else:
+            try:
+                interval = cls(seconds=parse_duration(text))
+            except InputError as error:
+                raise InputError(f"{error}; or in steps, like 500steps") from None
+        if not (interval.steps or interval.seconds):
+            raise InputError(f"the interval {value!r} must be more than zero")
+        return interval
+
+
+@dataclass(frozen=True)
+class Policy:
+    interval: Interval = Interval()
+    deadlines_s: Mapping[str, float] = field(default_factory=dict)
+    watchdog: bool = True  # without it, only the deadlines that were set apply
+    max_restarts: int = 5  # in a row, with no new checkpoint
+    max_requeues: int = 500  # Slurm's own MaxBatchRequeue does not bound ours
+    keep: int = MIN_KEEP
+    keep_every: Interval | None = None
+    max_writers: int | None = None
+    time_margin_s: float = 120.0
+    node_mtbf_s: float = DEFAULT_NODE_MTBF_S
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.keep, int) or self.keep < MIN_KEEP:
+            raise InputError(
+                f"keep is {self.keep!r}, and must be at least {MIN_KEEP}: "
+                "a damaged checkpoint needs older ones to fall back to"
+            )
+        if self.keep_every == Interval():
+            raise InputError("keep_every takes a duration or a number of steps, not 'auto'")
+        if self.max_writers is not None and self.max_writers < 1:
+            raise InputError(f"max_writers is {self.max_writers}, and must be at least 1")
+
+
+def parse_deadline(text: str) -> tuple[str, float]:
+    phase, equals, duration = text.rpartition("=")
+    if not (equals and phase.strip()):
+        raise InputError(f"{text!r} is not PHASE=DURATION, such as step=5m")
+    if (seconds := parse_duration(duration)) <= 0:
+        raise InputError(f"the deadline {text!r} must be more than zero")
+    return phase.strip(), seconds

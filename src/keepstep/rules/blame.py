@@ -1,0 +1,82 @@
+"""Which rank failed first. The others fail soon after, as its victims."""
+
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from keepstep.events.types import Cause
+from keepstep.rules.ending import Ending, Then
+from keepstep.wire.messages import Exited, Raised
+
+_OUT_OF_MEMORY = ("OutOfMemoryError", "MemoryError", "out of memory")
+# A killed rank's sockets all close at once, so a victim's report can overtake the news of it.
+_OVERTAKE_S = 0.05
+
+
+@dataclass
+class _Trouble:
+    at: float
+    error: str = ""
+
+
+class Crashes:
+    def __init__(self) -> None:
+        self._troubles: dict[int, _Trouble] = {}  # in order of arrival
+        self.exits: dict[int, Exited] = {}
+
+    def raised(self, raised: Raised, now_s: float) -> None:
+        trouble = self._troubles.setdefault(raised.rank, _Trouble(now_s))
+        trouble.error = trouble.error or raised.error
+
+    def vanished(self, rank: int, now_s: float) -> None:
+        self._troubles.setdefault(rank, _Trouble(now_s))
+
+    def exited(self, exited: Exited, now_s: float) -> None:
+        if self.exits.setdefault(exited.rank, exited).code != 0 and not exited.cleared:
+            self.vanished(exited.rank, now_s)
+
+    def verdict(self, nodes: dict[int, str], before_s: float) -> Ending | None:
+        """Counts only what began by `before_s`: later troubles are of our own making."""
+        suspects = [
+            (rank, trouble)
+            for rank, trouble in self._troubles.items()
+            if trouble.error or (trouble.at <= before_s and self._code(rank) != 0)
+        ]
+        if not suspects:
+            return None
+        rank, trouble = suspects[0]
+        if trouble.error:
+            rank, trouble = next(self._killed_by(trouble.at + _OVERTAKE_S), (rank, trouble))
+        exited = self.exits.get(rank)
+        node = exited.node if exited else nodes.get(rank)
+        what = f"raised {trouble.error}" if trouble.error else _describe(exited)
+        output = exited.output if exited else ""
+        last_words = trouble.error or output.rstrip().rpartition("\n")[2]
+        starved = any(sign in last_words for sign in _OUT_OF_MEMORY)
+        return Ending(
+            Then.RESTART,
+            Cause.OUT_OF_MEMORY if starved else Cause.CRASH,
+            f"rank {rank}{f' on {node}' if node else ''} {what}",
+            fault_at=trouble.at,
+            rank=rank,
+            node=node,
+            output=output,
+        )
+
+    def _code(self, rank: int) -> int | None:
+        return exited.code if (exited := self.exits.get(rank)) else None
+
+    def _killed_by(self, at: float) -> Iterator[tuple[int, _Trouble]]:
+        for rank, trouble in self._troubles.items():
+            died = rank in self.exits and not self.exits[rank].cleared and self._code(rank)
+            if died and not trouble.error and trouble.at <= at:
+                yield rank, trouble
+
+
+def _describe(exited: Exited | None) -> str:
+    if exited is None or exited.code is None:
+        return "died without a word"
+    if exited.code >= 0:
+        return f"exited with code {exited.code}"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"was killed by {names.get(-exited.code, f'signal {-exited.code}')}"

@@ -1,0 +1,58 @@
+"""When the next periodic save falls due."""
+
+import statistics
+
+from keepstep.config.policy import Policy
+from keepstep.rules.interval import Costs, best_interval_s
+from keepstep.rules.memory import Memory
+from keepstep.units import count, format_duration
+
+FIRST_SAVE_S = 60.0  # the cost is unknown until one save has been made
+_SAMPLES = 9
+_RETUNE = 1.2  # goodput is flat near the optimum, so smaller changes are noise
+
+
+class Cadence:
+    def __init__(self, policy: Policy, memory: Memory, nodes: int) -> None:
+        self._policy, self._memory, self._nodes = policy, memory, max(nodes, 1)
+        self.every_steps = policy.interval.steps
+        self.every_s = policy.interval.seconds
+        self._auto = not (self.every_steps or self.every_s)
+        self.reason = "as set"
+        if self._auto:
+            self.every_s, self.reason = self._best()
+
+    def observe_save(self, blocking_s: float, lag_s: float) -> None:
+        memory = self._memory
+        memory.blocking_s = [*memory.blocking_s, blocking_s][-_SAMPLES:]
+        memory.lag_s = [*memory.lag_s, lag_s][-_SAMPLES:]
+
+    def retune(self) -> bool:
+        """True if the interval changed."""
+        if not self._auto or self.every_s is None:
+            return False
+        every_s, reason = self._best()
+        if self.every_s / _RETUNE < every_s < self.every_s * _RETUNE:
+            return False
+        self.every_s, self.reason = every_s, reason
+        return True
+
+    def save_s(self) -> float:
+        """The longest that a recent save took, from the first copy to the commit."""
+        return max(self._memory.blocking_s, default=0.0) + max(self._memory.lag_s, default=0.0)
+
+    def _best(self) -> tuple[float, str]:
+        memory = self._memory
+        if not memory.blocking_s:
+            return FIRST_SAVE_S, "until a save has been timed"
+        # The site's prior weighs as much as one observed failure.
+        prior_s = self._policy.node_mtbf_s / self._nodes
+        costs = Costs(
+            mtbf_s=(prior_s + memory.exposure_s) / (1 + memory.failures),
+            blocking_s=statistics.median_low(memory.blocking_s),  # a first save is slow
+            lag_s=statistics.median_low(memory.lag_s),
+        )
+        return best_interval_s(costs), (
+            f"a save blocks for {format_duration(costs.blocking_s)}, and the site's prior with "
+            f"{count(memory.failures, 'failure')} gives an MTBF of {format_duration(costs.mtbf_s)}"
+        )

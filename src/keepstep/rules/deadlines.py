@@ -1,0 +1,45 @@
+"""How long each phase may take: as set, or else learnt from the run."""
+
+from dataclasses import dataclass
+
+from keepstep.config.policy import Policy
+from keepstep.rules.memory import Memory
+
+
+@dataclass(frozen=True)
+class _Rule:
+    unseen_s: float  # at first sight
+    floor_s: float
+
+
+_RULES = {
+    "startup": _Rule(1800, 300),
+    "restore": _Rule(1800, 300),
+    "first_step": _Rule(3600, 300),
+    "step": _Rule(1800, 600),
+    "checkpoint": _Rule(1800, 300),
+    "exit": _Rule(300, 300),
+}
+_USER_PHASE = _Rule(4 * 3600, 600)
+_FACTOR = 5
+
+
+class Deadlines:
+    def __init__(self, policy: Policy, memory: Memory) -> None:
+        self._policy, self._memory = policy, memory
+
+    def is_set(self, phase: str) -> bool:
+        return phase in self._policy.deadlines_s
+
+    def limit_s(self, phase: str) -> float:
+        if self.is_set(phase):
+            return self._policy.deadlines_s[phase]
+        if not self._policy.watchdog:
+            return float("inf")
+        rule = _RULES.get(phase, _USER_PHASE)
+        longest_s = self._memory.longest_s.get(phase)
+        return rule.unseen_s if longest_s is None else max(rule.floor_s, _FACTOR * longest_s)
+
+    def observe(self, phase: str, seconds: float) -> None:
+        longest_s = self._memory.longest_s
+        longest_s[phase] = max(seconds, longest_s.get(phase, 0.0))

@@ -1,0 +1,38 @@
+"""Why a generation ends, and what should follow."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from keepstep.events.types import Cause
+from keepstep.wire.messages import Problem
+
+
+class Then(Enum):
+    FINISH = auto()
+    RESTART = auto()
+    REQUEUE = auto()
+    STOP = auto()
+    CANCEL = auto()
+    FAIL = auto()  # a restart would change nothing
+
+
+@dataclass(frozen=True)
+class Ending:
+    then: Then
+    cause: Cause
+    evidence: str
+    planned: bool = False
+    fault_at: float | None = None
+    rank: int | None = None
+    node: str | None = None
+    problem: Problem | None = None
+    output: str = ""
+
+
+def refusal(problem: Problem, reason: str) -> Ending:
+    causes = {
+        Problem.DAMAGED: Cause.STORAGE,
+        Problem.STORAGE: Cause.STORAGE,
+        Problem.FENCED: Cause.UNKNOWN,
+    }
+    return Ending(Then.FAIL, causes.get(problem, Cause.CRASH), reason, problem=problem)

@@ -1,0 +1,103 @@
+"""What the coordinator can be told, besides the ranks' own reports."""
+
+from dataclasses import dataclass
+
+from keepstep.events.types import Cause
+from keepstep.wire.messages import Checkpoint, RankReport
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed, and everything that arrived meanwhile has been told."""
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """The coordinator itself stood still, as in a suspended job. Nobody is late for that."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """The journal gave us a generation."""
+
+    generation: int
+    live: tuple[Checkpoint, ...] = ()
+    quarantined: tuple[Checkpoint, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The answer to `Prepare`, `Commit` or `Quarantine`."""
+
+    checkpoint: str
+    error: str = ""
+    committed: Checkpoint | None = None
+
+
+@dataclass(frozen=True)
+class JournalLost:
+    """The journal refused a claim, or a successor has taken it."""
+
+    reason: str
+    fenced: bool
+
+
+@dataclass(frozen=True)
+class Heard:
+    node: str
+
+
+@dataclass(frozen=True)
+class NodeLost:
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class NodeCleared:
+    """No process of the generation is left on the node."""
+
+    generation: int
+    node: str
+
+
+@dataclass(frozen=True)
+class LaunchEnded:
+    """srun or mpiexec exited."""
+
+    generation: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class SaveWanted:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    """The allocation is to end within `within_s`, if that is known."""
+
+    cause: Cause
+    reason: str
+    within_s: float | None = None
+    requeue: bool = False
+    on_request: bool = False
+
+
+Fact = (
+    RankReport
+    | Tick
+    | Stalled
+    | Claimed
+    | Stored
+    | JournalLost
+    | Heard
+    | NodeLost
+    | NodeCleared
+    | LaunchEnded
+    | SaveWanted
+    | Notice
+)

@@ -1,0 +1,235 @@
+"""One generation of ranks, from their launch until it is clear why they end."""
+
+import math
+from dataclasses import replace
+
+from keepstep.config.policy import Policy
+from keepstep.events import types as events
+from keepstep.events.types import Cause
+from keepstep.rules.actions import Action, Log
+from keepstep.rules.blame import Crashes
+from keepstep.rules.cadence import Cadence
+from keepstep.rules.deadlines import Deadlines
+from keepstep.rules.ending import Ending, Then, refusal
+from keepstep.rules.facts import Claimed, Stored
+from keepstep.rules.memory import Memory
+from keepstep.rules.restore import Restore
+from keepstep.rules.training import Training
+from keepstep.rules.watchdog import Watchdog
+from keepstep.units import format_duration
+from keepstep.wire import messages as wire
+from keepstep.wire.messages import Problem
+
+_LAST_REPORTS_S = 2.0  # the launcher's exit can overtake its ranks' reports
+
+
+class Generation:
+    def __init__(
+        self,
+        claim: Claimed,
+        world_size: int,
+        policy: Policy,
+        memory: Memory,
+        cadence: Cadence,
+        now_s: float,
+    ) -> None:
+        self.number, self._world_size, self._memory = claim.generation, world_size, memory
+        self._live, self._quarantined = list(claim.live), list(claim.quarantined)
+        self._launched_at = now_s
+        self._deadlines = Deadlines(policy, memory)
+        self.watchdog = Watchdog(self._deadlines)
+        self.training = Training(
+            self.number, world_size, policy, memory, cadence, self.watchdog, self._live
+        )
+        self._crashes = Crashes()
+        self._restore: Restore | None = None
+        self._nodes: dict[int, str] = {}
+        self._paced = self._released = False
+        self._asked: set[int] = set()
+        self._ready: set[int] = set()
+        self._leaving: set[int] = set()
+        self._launcher_end: tuple[float, str] = (math.inf, "")
+        self.ending: Ending | None = None
+        self.ended_at = math.inf
+        # A command that has never attached may simply not use the library.
+        if memory.attached or self._deadlines.is_set("startup"):
+            self.watchdog.enter("startup", now_s)
+
+    @property
+    def attached(self) -> bool:
+        return bool(self._nodes)
+
+    @property
+    def step(self) -> int | None:
+        return self.training.tracker.slowest if self.training.tracker else None
+
+    @property
+    def stepped(self) -> bool:
+        tracker = self.training.tracker
+        return tracker is not None and tracker.slowest > tracker.start_step
+
+    def report(self, report: wire.RankReport, now_s: float) -> list[Action]:
+        if not 0 <= report.rank < self._world_size:
+            return []
+        self._note_trouble(report, now_s)
+        if self.ending is None:
+            return self._checked(self._follow(report, now_s), now_s)
+        if isinstance(report, wire.Progress) and (tracker := self.training.tracker):
+            tracker.report(report, now_s)  # a dead rank's last steps, read by its agent
+            self._memory.best_step = max(self._memory.best_step, tracker.slowest)
+        return []
+
+    def stored(self, stored: Stored, now_s: float) -> list[Action]:
+        if self._restore:
+            actions = self._restore.stored(stored)
+        else:
+            actions = self.training.stored(stored, now_s)
+        if self.ending:  # a commit under way still counts, but the ranks hear no more
+            return [action for action in actions if isinstance(action, Log)]
+        return self._checked(actions, now_s)
+
+    def launch_ended(self, reason: str, now_s: float) -> None:
+        self._launcher_end = (now_s + _LAST_REPORTS_S, reason)
+
+    def next_deadline_s(self) -> float:
+        watch = self.watchdog.next_due()
+        return min(watch.until if watch else math.inf, self._launcher_end[0])
+
+    def tick(self, now_s: float) -> None:
+        watch = self.watchdog.next_due()
+        if now_s >= self._launcher_end[0]:
+            self.end(Ending(Then.RESTART, Cause.CRASH, self._launcher_end[1]), now_s)
+        elif watch and now_s >= watch.until:
+            limit = format_duration(watch.limit_s)
+            hang = Ending(
+                Then.RESTART,
+                Cause.HANG,
+                f"no progress within the {watch.phase} deadline of {limit}",
+                fault_at=watch.since,
+            )
+            self.end(self.training.stalled_by_leavers() or hang, now_s)
+
+    def end(self, ending: Ending, now_s: float) -> None:
+        if self.ending is None:
+            self.ending, self.ended_at = ending, now_s
+
+    def lose_journal(self, ending: Ending, now_s: float) -> None:
+        """Overrides any earlier ending: without the journal there is no restart, and no commit."""
+        self.ending, self.ended_at = ending, min(now_s, self.ended_at)
+        self.training.save = None
+
+    def verdict(self) -> Ending:
+        """The ending, in the light of all that the ranks and their keepers said afterwards."""
+        assert self.ending is not None
+        if self.ending.then is Then.RESTART and self.ending.problem is None:
+            return self._crashes.verdict(self._nodes, self.ended_at) or self.ending
+        return self.ending
+
+    def _note_trouble(self, report: wire.RankReport, now_s: float) -> None:
+        crashed = False
+        match report:
+            case wire.Raised():
+                if self.ending is None:
+                    self._crashes.raised(report, now_s)
+                crashed = report.fatal
+            case wire.Vanished() if report.rank not in self._leaving:
+                self._crashes.vanished(report.rank, now_s)
+            case wire.Exited():
+                self._crashes.exited(report, now_s)
+                crashed = self._crashes.exits[report.rank].code != 0
+        if crashed and not self.training.stopped:
+            self.end(Ending(Then.RESTART, Cause.CRASH, f"rank {report.rank} failed"), now_s)
+
+    def _follow(self, report: wire.RankReport, now_s: float) -> list[Action]:
+        training = self.training
+        match report:
+            case wire.Progress():
+                return training.progress(report, now_s)
+            case wire.Join():
+                return self._join(report, now_s)
+            case wire.AskRestore():
+                return self._ask_restore(report.rank, now_s)
+            case wire.Verified() if self._restore:
+                return self._restore.verified(report, now_s)
+            case wire.Ready():
+                return self._restored(report.rank, now_s)
+            case wire.PhaseBegan():
+                training.phase_began(report, now_s)
+            case wire.PhaseEnded():
+                training.phase_ended(report, now_s)
+            case wire.SaveSoon():
+                return training.want_save(f"rank {report.rank} asked", now_s)
+            case wire.Saving():
+                self.watchdog.pause("checkpoint", report.rank, now_s)
+            case wire.Snapshot():
+                return training.snapshot(report, now_s)
+            case wire.Receipt():
+                return training.receipt(report, now_s)
+            case wire.LeftLoop():
+                return training.left_loop(report, now_s)
+            case wire.Refused():
+                ending = refusal(Problem.MISMATCH, report.reason)
+                self.end(replace(ending, rank=report.rank), now_s)
+            case wire.Exiting() | wire.Exited():
+                self._leave(report.rank, now_s)
+        return []
+
+    def _checked(self, actions: list[Action], now_s: float) -> list[Action]:
+        if ending := self.training.ending or (self._restore and self._restore.ending):
+            self.end(ending, now_s)
+        if self.training.released and not self._released:
+            # The code after the block is the user's own affair, unless they set a deadline.
+            self._released = True
+            self.watchdog.enter("exit" if self._deadlines.is_set("exit") else None, now_s)
+        return actions
+
+    def _join(self, join: wire.Join, now_s: float) -> list[Action]:
+        if join.rank in self._nodes:
+            return []
+        if not self._nodes and self.watchdog.next_due() is None:
+            self.watchdog.enter("startup", now_s)
+        self._nodes[join.rank], self._paced = join.node, join.paced
+        if len(self._nodes) < self._world_size:
+            return []
+        self._memory.attached = True
+        self._deadlines.observe("startup", now_s - self._launched_at)
+        self.watchdog.enter("restore" if self._paced else None, now_s)
+        return [Log(events.Joined(at=now_s, generation=self.number))]
+
+    def _ask_restore(self, rank: int, now_s: float) -> list[Action]:
+        self._asked.add(rank)
+        if len(self._asked) < self._world_size:
+            return []
+        self._asked.clear()
+        self.watchdog.enter("restore", now_s)
+        self._restore = Restore(
+            self.number, self._world_size, self._live, self._quarantined, self._memory.best_step
+        )
+        return self._restore.offer()
+
+    def _restored(self, rank: int, now_s: float) -> list[Action]:
+        if self._restore is None or not self._restore.agreed:
+            return []
+        self._ready.add(rank)
+        if len(self._ready) < self._world_size:
+            return []
+        checkpoint, self._restore = self._restore.checkpoint, None
+        self._ready.clear()
+        if checkpoint:  # starting afresh says nothing of how long a restore takes
+            self.watchdog.passed(now_s)
+        self.watchdog.enter(None, now_s)
+        restored = events.Restored(
+            at=now_s,
+            generation=self.number,
+            step=checkpoint.step if checkpoint else 0,
+            checkpoint=checkpoint.name if checkpoint else None,
+        )
+        return [Log(restored), *self.training.begin(checkpoint, self._paced, now_s)]
+
+    def _leave(self, rank: int, now_s: float) -> None:
+        if rank not in self._leaving:
+            self._leaving.add(rank)
+            if len(self._leaving) == self._world_size:
+                self.watchdog.enter("exit", now_s)
+        if len(self._crashes.exits) == self._world_size:
+            self.end(Ending(Then.FINISH, Cause.COMPLETED, "every rank exited 0"), now_s)

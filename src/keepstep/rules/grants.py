@@ -1,0 +1,101 @@
+"""How ranks agree on "save now" without a collective.
+
+A rank passes a step boundary only while it holds a grant for it. A new save is always placed
+beyond every grant already issued, so no rank can have passed it, however late the message comes.
+"""
+
+from dataclasses import dataclass
+
+from keepstep.rules.cadence import Cadence
+from keepstep.rules.progress import Tracker
+from keepstep.wire.messages import Grant
+
+LOOKAHEAD_S = 0.5  # also the most that it delays an emergency save, at a steady pace
+MAX_LOOKAHEAD_STEPS = 10_000
+
+
+@dataclass(frozen=True)
+class Decision:
+    grant: Grant
+    save_reason: str = ""
+    postponed_step: int | None = None
+
+
+class Grants:
+    def __init__(self, generation: int, tracker: Tracker, cadence: Cadence, now_s: float) -> None:
+        self._generation, self._tracker, self._cadence = generation, tracker, cadence
+        self._through = self._renew_at = tracker.start_step
+        self._wanted = ""
+        self._stop = False
+        self._saved_at = now_s
+        self._postponed = False
+        self.stop_step: int | None = None
+
+    def want_save(self, reason: str, *, stop: bool = False) -> None:
+        if not self._stop:
+            self._wanted, self._stop = reason, stop
+
+    def saved(self, now_s: float) -> None:
+        self._saved_at, self._postponed = now_s, False
+
+    def extend(self, now_s: float, *, saving: bool) -> Decision | None:
+        """The next grant, if one is due. `saving` says that a save is planned or in flight."""
+        if self.stop_step is not None:
+            return None
+        first = self._through + 1
+        if self._stop:  # it does not wait for a save in flight: the ranks do
+            self.stop_step = first
+            return self._issue(first, save_at=first, reason=self._wanted)
+        tracker, ahead = self._tracker, self._lookahead()
+        through = min(tracker.fastest + ahead, tracker.slowest + max(ahead, 1))
+        if through < first or (tracker.fastest < self._renew_at and not self._wanted):
+            return None
+
+        due = self._due_step(first, now_s)
+        if self._wanted and not saving and due != first:
+            reason, self._wanted = self._wanted, ""
+            return self._issue(min(through, max(first, due - 1)), save_at=first, reason=reason)
+        if due > through:
+            return self._issue(through)
+        every = self._cadence.every_steps
+        if not saving:
+            self._wanted = self._wanted if due != first else ""
+            return self._issue(min(through, due + (every or 1) - 1), due, "interval")
+        if every and tracker.slowest < due:
+            # The save in flight may yet end in time, so decide at the last moment.
+            return self._issue(due - 1) if due > first else None
+        logged, self._postponed = self._postponed, True
+        through = min(through, due + every - 1) if every else through
+        return self._issue(through, postponed=None if logged else due)
+
+    def _lookahead(self) -> int:
+        tracker = self._tracker
+        if (step_s := tracker.step_s) is None or step_s > 1:
+            return 0
+        within_s = min(LOOKAHEAD_S, (self._cadence.every_s or LOOKAHEAD_S * 2) / 2)
+        # It grows with the steps seen, lest a few quick ones grant many slow ones.
+        seen = tracker.slowest - tracker.start_step
+        return max(1, min(int(within_s / max(step_s, 1e-9)), seen, MAX_LOOKAHEAD_STEPS))
+
+    def _due_step(self, first: int, now_s: float) -> int:
+        """The first step, from `first` on, at which a periodic save is due."""
+        if every := self._cadence.every_steps:
+            return -(-first // every) * every
+        assert self._cadence.every_s is not None
+        left_s = self._saved_at + self._cadence.every_s - now_s
+        if left_s <= 0:
+            return first
+        step_s = max(self._tracker.step_s or left_s, 1e-9)
+        return max(first, self._tracker.fastest + 1 + int(left_s / step_s))
+
+    def _issue(
+        self,
+        through: int,
+        save_at: int | None = None,
+        reason: str = "",
+        postponed: int | None = None,
+    ) -> Decision:
+        self._through = through
+        self._renew_at = (self._tracker.fastest + through + 1) // 2
+        grant = Grant(self._generation, through, self._renew_at, save_at, self._stop)
+        return Decision(grant, reason, postponed)

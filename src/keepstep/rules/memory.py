@@ -1,0 +1,18 @@
+"""What a run has learnt. The journal carries it from one allocation to the next."""
+
+import msgspec
+
+
+class Memory(msgspec.Struct, omit_defaults=True):
+    failures_in_a_row: int = 0  # since the last new checkpoint
+    best_step: int = 0  # the furthest that any generation got
+    best_committed_step: int = 0
+    attached: bool = False
+    longest_s: dict[str, float] = {}  # by phase
+    failures: int = 0
+    exposure_s: float = 0.0
+    blocking_s: list[float] = []  # of the latest saves
+    lag_s: list[float] = []
+
+    def copy(self) -> "Memory":
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(self), type=Memory)

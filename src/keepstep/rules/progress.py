@@ -1,0 +1,81 @@
+"""How far the ranks have come, and the spans of steps that the event log records."""
+
+import statistics
+from collections import Counter, deque
+
+from keepstep.events.types import Steps
+from keepstep.wire.messages import Progress
+
+_RECENT = 15
+
+
+class Tracker:
+    """Costs O(1) for a report, whatever the number of ranks."""
+
+    def __init__(self, generation: int, world_size: int, step: int, now_s: float) -> None:
+        self._generation = generation
+        self.start_step = self.slowest = self.fastest = step
+        self.advanced_at = self._began_at = now_s
+        self.longest_s = 0.0
+        self.reports = [Progress(generation, rank, step) for rank in range(world_size)]
+        self._ranks_at = Counter({step: world_size})
+        self._recent_s: deque[float] = deque(maxlen=_RECENT)
+        self._span_step, self._span_at = step, now_s
+        self._samples_s: list[float] = []
+        self._phase_s = self._wait_s = 0.0
+
+    @property
+    def step_s(self) -> float | None:
+        return statistics.median(self._recent_s) if self._recent_s else None
+
+    def report(self, progress: Progress, now_s: float) -> bool:
+        """True if the slowest rank moved, so that the run has completed more steps."""
+        before = self.reports[progress.rank]
+        if progress.step <= before.step:
+            return False
+        self.reports[progress.rank] = progress
+        self.fastest = max(self.fastest, progress.step)
+        self.longest_s = max(self.longest_s, progress.longest_s)
+        self._ranks_at[progress.step] += 1
+        self._ranks_at[before.step] -= 1
+        if self._ranks_at[before.step]:
+            return False
+        del self._ranks_at[before.step]
+        if before.step != self.slowest:
+            return False
+        self.slowest = min(self._ranks_at)
+        self.advanced_at = max(self.advanced_at, now_s - progress.age_s)
+        step_s = (progress.busy_s - before.busy_s) / (progress.step - before.step)
+        self._samples_s.append(step_s)
+        if before.step > self.start_step:  # the first step warms up
+            self._recent_s.append(step_s)
+        self._wait_s += progress.wait_s - before.wait_s
+        return True
+
+    def add_phase(self, seconds: float) -> None:
+        self._phase_s += seconds
+
+    def span_is_due(self) -> bool:
+        """Often while a generation is young, then seldom enough for a log that runs for weeks."""
+        length_s = min(10.0, max(0.25, (self.advanced_at - self._began_at) / 20))
+        return self._span_step == self.start_step or self.advanced_at - self._span_at >= length_s
+
+    def close_span(self) -> Steps | None:
+        if self.slowest == self._span_step:
+            return None
+        # Ranks overlap: one may be in a phase or a wait while the slowest is still at work.
+        length_s = self.advanced_at - self._span_at
+        phase_s = min(self._phase_s, length_s)
+        span = Steps(
+            at=self.advanced_at,
+            generation=self._generation,
+            since=self._span_at,
+            from_step=self._span_step,
+            to_step=self.slowest,
+            median_s=statistics.median(self._samples_s),
+            phase_s=phase_s,
+            wait_s=min(self._wait_s, length_s - phase_s),
+        )
+        self._span_step, self._span_at = self.slowest, self.advanced_at
+        self._samples_s, self._phase_s, self._wait_s = [], 0.0, 0.0
+        return span

@@ -1,0 +1,76 @@
+"""Which deadlines are running. Heartbeats play no part: a stuck rank can still send them."""
+
+import math
+from dataclasses import dataclass, field
+
+from keepstep.rules.deadlines import Deadlines
+
+
+@dataclass
+class Watch:
+    phase: str
+    since: float
+    limit_s: float
+    ranks: set[int] = field(default_factory=set)
+
+    @property
+    def until(self) -> float:
+        return self.since + self.limit_s
+
+
+class Watchdog:
+    """The main deadline follows the generation's stage. A pause on any rank extends it for all."""
+
+    def __init__(self, deadlines: Deadlines) -> None:
+        self._deadlines = deadlines
+        self._main: Watch | None = None
+        self._pauses: dict[str, Watch] = {}
+        self._write: Watch | None = None  # runs beside training
+
+    def enter(self, phase: str | None, now_s: float) -> None:
+        self._main = None if phase is None else self._watch(phase, now_s)
+
+    def passed(self, now_s: float) -> None:
+        """The present stage took this long, which later deadlines should allow for."""
+        if self._main:
+            self._deadlines.observe(self._main.phase, now_s - self._main.since)
+
+    def pause(self, phase: str, rank: int, now_s: float, limit_s: float | None = None) -> None:
+        if phase not in self._pauses:
+            self._pauses[phase] = self._watch(phase, now_s, limit_s)
+        self._pauses[phase].ranks.add(rank)
+
+    def unpause(self, phase: str, rank: int, now_s: float) -> None:
+        if (pause := self._pauses.get(phase)) is None:
+            return
+        pause.ranks.discard(rank)
+        if not pause.ranks:
+            del self._pauses[phase]
+            self._deadlines.observe(phase, now_s - pause.since)
+            if self._main:
+                self._main.since += now_s - max(pause.since, self._main.since)
+                self._main.since = min(self._main.since, now_s)
+
+    def writing(self, now_s: float) -> None:
+        self._write = self._watch("checkpoint", now_s)
+
+    def written(self, now_s: float) -> None:
+        if self._write:
+            self._deadlines.observe("checkpoint", now_s - self._write.since)
+        self._write = None
+
+    def forgive(self, seconds: float) -> None:
+        for watch in (self._main, self._write, *self._pauses.values()):
+            if watch:
+                watch.since += seconds
+
+    def next_due(self) -> Watch | None:
+        # With nested phases the longest allowance holds, since an outer one covers the inner.
+        pause = max(self._pauses.values(), key=lambda watch: watch.until, default=None)
+        running = [w for w in (pause or self._main, self._write) if w and w.until < math.inf]
+        return min(running, key=lambda watch: watch.until, default=None)
+
+    def _watch(self, phase: str, now_s: float, limit_s: float | None = None) -> Watch:
+        if limit_s is None or self._deadlines.is_set(phase):
+            limit_s = self._deadlines.limit_s(phase)
+        return Watch(phase, now_s, limit_s)

@@ -1,0 +1,263 @@
+"""Every message of a run. Those about ranks carry a generation, and stale ones are dropped."""
+
+from enum import StrEnum
+
+import msgspec
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    """A checkpoint, as the journal names it."""
+
+    name: str
+    step: int
+    manifest_xxh3: str
+    at: float
+    size_bytes: int
+    pinned: bool = False
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """One rank's file, as the manifest names it."""
+
+    rank: int
+    path: str  # within the checkpoint's folder
+    size_bytes: int
+    header_bytes: int
+    header_xxh3: str
+    chunk_bytes: int
+    xxh3: tuple[str, ...]
+
+
+class Problem(StrEnum):
+    """The kind of an error that crosses the wire."""
+
+    DAMAGED = "damaged"
+    MISMATCH = "mismatch"
+    STORAGE = "storage"
+    FENCED = "fenced"
+    UNEQUAL_STEPS = "unequal_steps"
+    OTHER = "other"
+
+
+# ---- From a rank, or on its behalf
+
+
+class FromRank(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    generation: int
+    rank: int
+
+
+class Join(FromRank, frozen=True):
+    node: str
+    paced: bool  # passes step boundaries by grant; a `Checkpointer` does not
+    meter_fd: int = -1
+
+
+class AskRestore(FromRank, frozen=True):
+    pass
+
+
+class Verified(FromRank, frozen=True):
+    checkpoint: str
+    problem: Problem | None = None
+    reason: str = ""
+
+
+class Ready(FromRank, frozen=True):
+    pass
+
+
+class Progress(FromRank, frozen=True):
+    """The rank completed `step`, `age_s` ago. The other times are sums over the generation."""
+
+    step: int
+    age_s: float = 0.0
+    busy_s: float = 0.0  # in steps, without phases, saves and waits
+    wait_s: float = 0.0
+    longest_s: float = 0.0  # the longest step after the first
+
+
+class PhaseBegan(FromRank, frozen=True):
+    name: str
+    deadline_s: float | None
+
+
+class PhaseEnded(FromRank, frozen=True):
+    name: str
+
+
+class SaveSoon(FromRank, frozen=True):
+    pass
+
+
+class Saving(FromRank, frozen=True):
+    """The rank stopped training to save. It may first have to wait for the save before."""
+
+
+class Snapshot(FromRank, frozen=True):
+    step: int
+    blocking_s: float
+    replicas_xxh3: str = ""  # over a sample of the replicated state; equal on all ranks
+    contents: bytes = b""  # rank 0's description of the state, for the manifest
+
+
+class Receipt(FromRank, frozen=True):
+    step: int
+    shard: Shard | None
+    error: str = ""
+    write_s: float = 0.0
+
+
+class LeftLoop(FromRank, frozen=True):
+    step: int
+
+
+class Raised(FromRank, frozen=True):
+    """An exception left the training block. Unless it is `fatal`, the user may yet handle it."""
+
+    error: str
+    fatal: bool = False
+
+
+class Refused(FromRank, frozen=True):
+    """The rank cannot run as it was started, and a restart would change nothing."""
+
+    reason: str
+
+
+class Exiting(FromRank, frozen=True):
+    """The user's code is over, and only the interpreter's teardown is left."""
+
+
+class Vanished(FromRank, frozen=True):
+    """The rank's socket closed."""
+
+
+class Exited(FromRank, frozen=True):
+    node: str
+    code: int | None  # minus the signal; None if it was never learnt
+    output: str = ""
+    cleared: bool = False  # ended by us
+
+
+RankReport = (
+    Join
+    | AskRestore
+    | Verified
+    | Ready
+    | Progress
+    | PhaseBegan
+    | PhaseEnded
+    | SaveSoon
+    | Saving
+    | Snapshot
+    | Receipt
+    | LeftLoop
+    | Raised
+    | Refused
+    | Exiting
+    | Vanished
+    | Exited
+)
+
+
+# ---- To all the ranks of a generation
+
+
+class ToRanks(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    generation: int
+
+
+class Verify(ToRanks, frozen=True):
+    checkpoint: Checkpoint
+
+
+class Resume(ToRanks, frozen=True):
+    """Every rank verified the last checkpoint offered, or there never was one."""
+
+    step: int | None
+    best_step: int
+
+
+class Grant(ToRanks, frozen=True):
+    """Ranks may pass step boundaries up to `through_step`, and report back at `renew_at`."""
+
+    through_step: int
+    renew_at: int
+    save_at: int | None = None
+    stop: bool = False  # after that save
+
+
+class FinalSave(ToRanks, frozen=True):
+    pass
+
+
+class Write(ToRanks, frozen=True):
+    checkpoint: str
+    ranks: tuple[int, ...] | None = None  # all of them
+
+
+class SaveEnded(ToRanks, frozen=True):
+    error: str = ""
+
+
+class Release(ToRanks, frozen=True):
+    """Nothing is left to save."""
+
+
+class Abort(ToRanks, frozen=True):
+    problem: Problem
+    reason: str
+
+
+RankOrder = Verify | Resume | Grant | FinalSave | Write | SaveEnded | Release | Abort
+
+
+# ---- Between the supervisor, the agents and the keepers
+
+
+class _Control(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+class Hello(_Control, frozen=True):
+    node: str
+
+
+class Waiting(_Control, frozen=True):
+    """A rank's keeper is up. Rank 0's holds a port for the rendezvous."""
+
+    launch: int
+    rank: int
+    node: str
+    port: int = 0
+    step_id: str = ""
+
+
+class Go(_Control, frozen=True):
+    launch: int
+    generation: int
+    ranks_by_node: dict[str, list[int]]
+    env: dict[str, str]
+
+
+class Signalled(_Control, frozen=True):
+    number: int
+
+
+class Kill(_Control, frozen=True):
+    """End the processes of a launch: with SIGTERM first, if there is a grace time."""
+
+    launch: int
+    grace_s: float = 0.0
+
+
+class Killed(_Control, frozen=True):
+    launch: int
+
+
+class Dismiss(_Control, frozen=True):
+    """The allocation is over, and the supervisor itself sees to any requeue."""
+
+
+Message = RankReport | RankOrder | Hello | Waiting | Go | Signalled | Kill | Killed | Dismiss

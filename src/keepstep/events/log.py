@@ -21,10 +21,13 @@ class _Envelope(msgspec.Struct):
     schema: int
 
 
+def path(run: Path, generation: int) -> Path:
+    return run / "events" / f"g{generation:06d}.jsonl"
+
+
 def append(run: Path, event: Event) -> None:
-    folder = run / "events"
-    folder.mkdir(exist_ok=True)
-    with (folder / f"g{event.generation:06d}.jsonl").open("ab") as file:
+    (run / "events").mkdir(exist_ok=True)
+    with path(run, event.generation).open("ab") as file:
         file.write(msgspec.json.encode(event) + b"\n")
 
 

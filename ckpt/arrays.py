@@ -1,0 +1,108 @@
+"""NumPy arrays and torch tensors behind one face. torch is loaded only for torch's own values."""
+
+import ast
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+
+from keepstep.ckpt.shard import Scope, Spec
+from keepstep.errors import StateError
+
+Bytes = npt.NDArray[np.uint8]
+Slices = tuple[slice, ...]
+
+_SMALL_BYTES = 1 << 16
+# This one keeps the GIL. Giving it up for a few bytes can cost 5 ms to get it back.
+_move_small = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.PyDLL(None))
+)
+
+
+class Array(msgspec.Struct, gc=False):
+    spec: Spec
+    value: Any  # as the user holds it
+    local: Any  # this rank's part, as an ndarray or a plain tensor
+    address: int  # 0 unless that lies in host memory, in order and without gaps
+    identity: object  # equal for two names of the same memory
+    writable: bool = True
+    peers: Sequence[int] | None = None  # for a sharded array, the ranks that hold the same part
+
+
+def move(destination: int, source: int, size_bytes: int) -> None:
+    if size_bytes < _SMALL_BYTES:
+        _move_small(destination, source, size_bytes)
+    else:
+        ctypes.memmove(destination, source, size_bytes)
+
+
+def from_numpy(value: npt.NDArray[Any], scope: Scope, name: str) -> Array:
+    if value.dtype.hasobject or (type(value) is not np.ndarray and hasattr(value, "mask")):
+        raise StateError(f"{name} is a masked array or holds Python objects, and cannot be saved")
+    spec = Spec(dtype_name(value.dtype), value.itemsize, value.shape, scope, "numpy")
+    start, flags = value.ctypes.data, value.flags
+    address = start if flags.c_contiguous else 0
+    return Array(spec, value, value, address, (start, spec, value.strides), flags.writeable)
+
+
+def allocate(spec: Spec, name: str, like: Any = None) -> Array:
+    """`like` shows how a tensor is placed and sharded."""
+    if spec.library == "numpy":
+        return from_numpy(np.empty(spec.shape, parse_dtype(spec.dtype)), spec.scope, name)
+    from keepstep.ckpt import tensors
+
+    return tensors.allocate(spec, name, like)
+
+
+def copy_out(array: Array, where: Slices, into: Bytes) -> None:
+    """The general way, for what has no address: `into` gets `array[where]` in order."""
+    if array.spec.library == "numpy":
+        source = array.local[(*where, ...)]
+        np.copyto(np.ndarray(source.shape, source.dtype, into), source)
+    else:
+        from keepstep.ckpt import tensors
+
+        tensors.copy_out(array.local, where, into)
+
+
+def copy_in(array: Array, where: Slices, data: Bytes) -> None:
+    """`data` holds the bytes of `array[where]`, in order."""
+    if array.spec.library == "numpy":
+        target = array.local[(*where, ...)]
+        np.copyto(target, np.ndarray(target.shape, target.dtype, data))
+    else:
+        from keepstep.ckpt import tensors
+
+        tensors.copy_in(array.local, where, data)
+
+
+def sample(array: Array, seed: int, limit_bytes: int) -> bytes:
+    """A run of elements from a place that `seed` picks, whatever the array's strides or device."""
+    itemsize, size_bytes = array.spec.itemsize, array.spec.size_bytes
+    if not size_bytes:
+        return b""
+    length = min(size_bytes // itemsize, max(1, limit_bytes // itemsize))
+    start = seed * 2654435761 % (size_bytes // itemsize - length + 1)
+    if array.address:
+        return ctypes.string_at(array.address + start * itemsize, length * itemsize)
+    into = np.empty(length * itemsize, np.uint8)
+    flat = msgspec.structs.replace(array, local=array.local.reshape(-1))
+    copy_out(flat, (slice(start, start + length),), into)
+    return into.tobytes()
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    if dtype.isbuiltin == 2 or (dtype.isnative and dtype.kind in "biufc"):
+        return dtype.name
+    return repr(np.lib.format.dtype_to_descr(dtype))
+
+
+def parse_dtype(name: str) -> np.dtype[Any]:
+    if name.isidentifier():
+        return np.dtype(name)
+    return np.lib.format.descr_to_dtype(ast.literal_eval(name))

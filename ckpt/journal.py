@@ -1,0 +1,224 @@
+"""The journal: which checkpoints are recoverable, and which generation may add to them.
+
+Commits and changes of generation compete for the next numbered slot, claimed with `link()`. A
+successor's `begin` takes the very slot that a stale writer needs. Each record repeats the whole
+state, so only the head matters and old slots are pruned.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from keepstep.ckpt import durable
+from keepstep.errors import DamagedError, FencedError, MismatchError
+from keepstep.events.types import Outcome
+from keepstep.rules.memory import Memory
+from keepstep.wire.messages import Checkpoint
+
+SCHEMA = 1
+KEEP_SLOTS = 16
+_SLOT = re.compile(r"(\d{8,})\.json")
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
+_MAX_RECORD_BYTES = 64 << 20
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    slot: int = 0
+    kind: str = ""  # begin, commit, quarantine, retire or end
+    at: float = 0.0
+    nonce: str = ""
+    parent: str = ""  # the nonce of the record that this one was made from
+    owner: str = ""  # who may append; changed only by `begin`
+    generation: int = 0
+    job_id: str | None = None
+    live: tuple[Checkpoint, ...] = ()  # oldest first
+    quarantined: tuple[Checkpoint, ...] = ()
+    memory: Memory = msgspec.field(default_factory=Memory)
+    outcome: Outcome | None = None  # None while the owner runs, and if it died
+    reason: str = ""
+
+
+class _Sealed(msgspec.Struct):
+    xxh3: str
+    record: msgspec.Raw
+
+
+class _Versioned(msgspec.Struct):
+    schema: int
+
+
+class Head(msgspec.Struct, frozen=True):
+    record: Record  # the newest whole one; empty for a new run
+    slot: int
+    void: tuple[Path, ...] = ()  # newer slots that are torn or damaged
+
+
+Change = Callable[[Head], dict[str, Any]]
+
+
+def read_head(run: Path) -> Head:
+    folder = run / "journal"
+    while True:
+        slots, void = _slots(folder), []
+        try:
+            for slot in reversed(slots):
+                if record := _read(folder, slot):
+                    return Head(record, slots[-1], tuple(void))
+                void.append(_path(folder, slot))
+        except FileNotFoundError:
+            if _slots(folder) == slots:
+                raise
+            continue  # pruned while we read
+        if slots and slots[0] > 1:
+            raise DamagedError(f"{folder}: every record of the journal is damaged")
+        return Head(Record(), len(slots), tuple(void))
+
+
+class Journal:
+    def __init__(self, run: Path) -> None:
+        self._run, self._folder = run, run / "journal"
+        self._owner = secrets.token_hex(8)
+        self._head: Head | None = None
+        self._links = True
+
+    @property
+    def record(self) -> Record:
+        assert self._head is not None
+        return self._head.record
+
+    def take_over(self, change: Change) -> Record:
+        """Begins a generation, whoever owned the run. From here on they can commit nothing."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        durable.sync_folder(self._run)
+        while True:
+            head = read_head(self._run)
+            # A void record may have been a `begin`, and no generation's number is used twice.
+            generation = head.record.generation + len(head.void) + 1
+            fields = {"generation": generation, "outcome": None, "reason": "", **change(head)}
+            if self._claim(head, "begin", {**fields, "owner": self._owner}):
+                return self.record
+
+    def append(self, kind: str, change: Change) -> Record:
+        """Raises `FencedError` if another has taken over."""
+        assert self._head is not None
+        while not self._claim(self._head, kind, change(self._head)):
+            head = read_head(self._run)
+            if head.record.owner != self._owner:
+                raise FencedError(
+                    f"{self._run}: generation {head.record.generation} has taken over this run, "
+                    f"so generation {self.record.generation} may no longer write to it"
+                )
+            self._head = head
+        return self.record
+
+    def _claim(self, head: Head, kind: str, fields: dict[str, Any]) -> bool:
+        record = msgspec.structs.replace(
+            head.record,
+            schema=SCHEMA,
+            slot=head.slot + 1,
+            kind=kind,
+            at=time.time(),
+            nonce=secrets.token_hex(8),
+            parent=head.record.nonce,
+            **fields,
+        )
+        if not self._create(record):
+            return False
+        slots = _slots(self._folder)
+        if slots[-1] > record.slot and not self._is_parent(record):
+            return False  # the slot was free only because it had been pruned, or was taken as void
+        durable.sync_folder(self._folder)
+        self._head = Head(record, record.slot)
+        self._prune(slots, record)
+        return True
+
+    def _create(self, record: Record) -> bool:
+        body = msgspec.json.encode(record)
+        sealed = _Sealed(xxhash.xxh3_64_hexdigest(body), msgspec.Raw(body))
+        data, path = msgspec.json.encode(sealed) + b"\n", _path(self._folder, record.slot)
+        if not self._links:
+            try:
+                durable.write_new(path, data)
+            except FileExistsError:
+                return False
+            return True
+        draft = self._folder / f"{record.slot:08d}.{record.nonce}.draft"
+        try:
+            durable.write_new(draft, data)
+            return self._link(draft, record)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _link(self, draft: Path, record: Record) -> bool:
+        try:
+            os.link(draft, _path(self._folder, record.slot))
+        except OSError as error:
+            if error.errno in _NO_LINKS:
+                self._links = False
+                return self._create(record)
+            # NFS can report failure for a link that succeeded.
+            with contextlib.suppress(FileNotFoundError):
+                found = _read(self._folder, record.slot)
+                return found is not None and found.nonce == record.nonce
+            if error.errno in (errno.EEXIST, errno.ENOENT):  # a successor pruned it, or the draft
+                return False
+            raise
+        return True
+
+    def _is_parent(self, record: Record) -> bool:
+        try:
+            child = _read(self._folder, record.slot + 1)
+        except FileNotFoundError:
+            return False
+        return child is not None and child.parent == record.nonce
+
+    def _prune(self, slots: list[int], record: Record) -> None:
+        old = [_path(self._folder, slot) for slot in slots if slot <= record.slot - KEEP_SLOTS]
+        if record.kind == "begin":
+            drafts = self._folder.glob("[0-9]*.draft")
+            old += [path for path in drafts if path.name[:8] <= f"{record.slot:08d}"]
+        for path in old:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _path(folder: Path, slot: int) -> Path:
+    return folder / f"{slot:08d}.json"
+
+
+def _slots(folder: Path) -> list[int]:
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return []
+    return sorted(int(match[1]) for name in names if (match := _SLOT.fullmatch(name)))
+
+
+def _read(folder: Path, slot: int) -> Record | None:
+    """None if the record is void."""
+    path = _path(folder, slot)
+    with path.open("rb") as file:
+        data = file.read(_MAX_RECORD_BYTES)
+    try:
+        sealed = msgspec.json.decode(data, type=_Sealed)
+        if xxhash.xxh3_64_hexdigest(bytes(sealed.record)) != sealed.xxh3:
+            return None
+        if (schema := msgspec.json.decode(sealed.record, type=_Versioned).schema) > SCHEMA:
+            raise MismatchError(
+                f"{path}: journal schema {schema} is newer than this keepstep reads ({SCHEMA}); "
+                "upgrade keepstep"
+            )
+        record = msgspec.json.decode(sealed.record, type=Record)
+    except (ValueError, RecursionError):
+        return None
+    return record if record.slot == slot else None

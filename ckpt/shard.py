@@ -1,0 +1,137 @@
+"""A shard's header. A shard is a safetensors file, with our index among its metadata.
+
+Its tensors are the pieces that this rank stores, and last `keepstep.state`: JSON that holds the
+plain data and says where each array belongs. Header and file are padded to whole blocks.
+"""
+
+import math
+from enum import StrEnum
+from pathlib import Path
+
+import msgspec
+
+from keepstep.errors import DamagedError, MismatchError
+
+SCHEMA = 1
+BLOCK_BYTES = 4096  # what O_DIRECT asks of sizes and addresses
+CHUNK_BYTES = 8 << 20
+STATE = "keepstep.state"
+_STAMP_START = b'{"__metadata__":{"generation":"%010d","step":"%020d",'
+_DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+Shape = tuple[int, ...]
+
+
+class Scope(StrEnum):
+    RANK = "per-rank"
+    REPLICATED = "replicated"
+    SHARDED = "sharded"
+
+
+class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A part of an array."""
+
+    offset: Shape
+    shape: Shape
+
+
+class Spec(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """An array, as one rank holds it."""
+
+    dtype: str
+    itemsize: int
+    shape: Shape  # of the whole
+    scope: Scope
+    library: str  # numpy, torch or cuda
+    part: Box | None = None  # all of it
+
+    @property
+    def box(self) -> Box:
+        return self.part or Box((0,) * len(self.shape), self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.part.shape if self.part else self.shape) * self.itemsize
+
+    def __str__(self) -> str:
+        text = f"{self.scope} {self.dtype}{list(self.shape)}"
+        if self.part:
+            text += f" (part {list(self.part.shape)} at {list(self.part.offset)})"
+        return text
+
+
+# An array, or a word on anything else that a restore relies on, such as "AdamW" or "tied to x".
+Layout = dict[str, Spec | str]
+
+
+class Index(msgspec.Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    layout: Layout  # all of this rank's state, whoever stores it
+    began: dict[str, Spec | str | None]  # where the layout was different at `attach`
+    offsets: dict[str, Shape]  # of the pieces here that are not whole arrays
+    sources: tuple[int, ...]  # the ranks whose shards hold the rest of this rank's state
+
+
+class Entry(msgspec.Struct, frozen=True, gc=False):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[int, int]
+
+
+class Header(msgspec.Struct, frozen=True):
+    index: Index
+    entries: dict[str, Entry]
+
+
+def entry(spec: Spec, shape: Shape, start: int) -> Entry:
+    """A type that safetensors lacks is stored as bytes, in one more dimension."""
+    span = (start, start + math.prod(shape) * spec.itemsize)
+    if dtype := _DTYPES.get(spec.dtype):
+        return Entry(dtype, shape, span)
+    return Entry("U8", (*shape, spec.itemsize), span)
+
+
+def stamp(generation: int, step: int) -> bytes:
+    """The start of the header's JSON. Its length is fixed, so each save just writes over it."""
+    return _STAMP_START % (generation, step)
+
+
+def encode(header: Header) -> bytes:
+    index = msgspec.json.encode(msgspec.json.encode(header.index).decode())
+    text = stamp(0, 0) + b'"keepstep":' + index + b"}," + msgspec.json.encode(header.entries)[1:]
+    text = text.ljust(padded(8 + len(text)) - 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def decode(data: bytes, path: Path) -> Header:
+    try:
+        top = msgspec.json.decode(memoryview(data)[8:], type=dict[str, msgspec.Raw])
+        text = msgspec.json.decode(top.pop("__metadata__"), type=dict[str, str])["keepstep"]
+        if (schema := msgspec.json.decode(text, type=_Versioned).schema) > SCHEMA:
+            raise MismatchError(
+                f"{path}: shard schema {schema} is newer than this keepstep reads ({SCHEMA}); "
+                "upgrade keepstep"
+            )
+        entries = {name: _decode_entry(raw) for name, raw in top.items()}
+        return Header(msgspec.json.decode(text, type=Index), entries)
+    except (ValueError, KeyError) as error:
+        raise DamagedError(f"{path} has no keepstep header: {error}") from None
+
+
+def padded(size_bytes: int) -> int:
+    return -(-size_bytes // BLOCK_BYTES) * BLOCK_BYTES
+
+
+class _Versioned(msgspec.Struct):
+    schema: int
+
+
+_decode_entry = msgspec.json.Decoder(Entry).decode

@@ -1,0 +1,79 @@
+"""Every use of torch's private names, so that a new torch can break only this file."""
+
+from typing import Any
+
+import torch
+
+from keepstep.ckpt.shard import Box
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+def holds_plain_data(tensor: torch.Tensor) -> bool:
+    """False for a subclass that wraps other tensors, and so has no bytes of its own."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def local_box(mesh: Any, placements: tuple[Any, ...], shape: torch.Size) -> Box | None:
+    """This rank's part of a DTensor. None if it is not one box, or this torch cannot say."""
+    try:
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+    except ImportError:
+        return None
+    for index, placement in enumerate(placements):
+        # A strided shard is one box only when later placements take up its stride.
+        later = enumerate(placements[index + 1 :], index + 1)
+        dim, factor = getattr(placement, "dim", None), 1
+        for axis, other in later:
+            factor *= mesh.size(axis) if getattr(other, "dim", -1) == dim else 1
+        if getattr(placement, "split_factor", factor) != factor:
+            return None
+    size, offset = compute_local_shape_and_global_offset(shape, mesh, placements)
+    return Box(tuple(map(int, offset)), tuple(map(int, size)))
+
+
+def bucket_order(ddp: Any) -> list[int] | None:
+    """The order of DDP's gradients in its buckets, or None while it has its first layout.
+
+    The rebuild that DDP would do in its next forward pass is done now. That is a collective.
+    """
+    if ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+    if not ddp._has_rebuilt_buckets:
+        return None
+    number = {id(p): index for index, p in enumerate(ddp._build_parameters_for_reducer()[0])}
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return [number[id(p)] for bucket in buckets for p in bucket.parameters()]
+
+
+def rebuild_buckets(ddp: Any, order: list[int]) -> None:
+    """Shows DDP a backward pass in which the gradients arrive in `order`. A collective."""
+    parameters = ddp._build_parameters_for_reducer()[0]
+    gradients = [p.grad for p in parameters]
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+
+    def arrive(_: torch.Tensor) -> None:
+        for index in order:
+            ddp.reducer._autograd_hook(index)
+
+    with torch.enable_grad():
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([])
+        # The reducer finishes in a callback of the autograd engine, so it needs a real pass.
+        trigger: Any = torch.zeros((), requires_grad=True)
+        trigger.register_hook(arrive)
+        (trigger * 1).backward()
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    if ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+
+
+def reduced_parameters(ddp: Any) -> list[torch.Tensor]:
+    """Those that DDP keeps equal on all ranks."""
+    parameters: list[torch.Tensor] = ddp._build_parameters_for_reducer()[0]
+    return parameters

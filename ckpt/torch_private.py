@@ -73,7 +73,12 @@ def rebuild_buckets(ddp: Any, order: list[int]) -> None:
         ddp._has_rebuilt_buckets = True
 
 
-def reduced_parameters(ddp: Any) -> list[torch.Tensor]:
-    """Those that DDP keeps equal on all ranks."""
-    parameters: list[torch.Tensor] = ddp._build_parameters_for_reducer()[0]
-    return parameters
+def uncompiled(module: Any) -> Any:
+    """What `torch.compile` wrapped. Its names are the same with and without compiling."""
+    return module._modules.get("_orig_mod", module)
+
+
+def copy_versions(source: Any, state: Any) -> None:
+    """A module's `load_state_dict` takes a dict without these for one from an ancient torch."""
+    if hasattr(source, "_metadata"):
+        state._metadata = source._metadata

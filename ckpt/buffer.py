@@ -1,0 +1,132 @@
+"""One reused block of shared memory, laid out as the shard's file. Filling it is a save's cost."""
+
+import ctypes
+import json
+import mmap
+import os
+import threading
+
+import msgspec
+import numpy as np
+import xxhash
+
+from keepstep.ckpt import arrays, pieces, shard
+from keepstep.ckpt.arrays import Bytes, Slices
+from keepstep.ckpt.shard import Layout, Scope
+from keepstep.ckpt.tree import Capture
+
+_MADV_POPULATE_WRITE = 23
+_POPULATE_BYTES = 16 << 20  # at a time, since it holds a lock that the trainer's own mmaps need
+_SAMPLED_ARRAYS = 256
+_SAMPLE_BYTES = 4096
+
+
+class _Copy(msgspec.Struct, gc=False):
+    name: str
+    where: Slices
+    source_at: int  # within the array
+    at: int  # within the data
+    size_bytes: int
+
+
+class Buffer:
+    def __init__(self, rank: int, world_size: int, began: Layout) -> None:
+        self._rank, self._world_size, self._began = rank, world_size, began
+        # Not a file in /dev/shm: it has no size limit of its own, and leaves nothing behind.
+        self.fd = os.memfd_create("keepstep-buffer")
+        self._bytes: Bytes = np.empty(0, np.uint8)
+        self.layout: Layout | None = None
+        self._copies: list[_Copy] = []
+        self._replicas: list[str] = []
+        self._replicas_xxh3 = b""
+        self._state_at = self.size_bytes = self.header_bytes = 0
+
+    def prepare(self, capture: Capture) -> None:
+        """Gets the memory ready in the background. Fresh pages would slow the first save 5x."""
+        self._lay_out(capture, len(_encode(capture)))
+        threading.Thread(target=_populate, args=(self._bytes,), daemon=True).start()
+
+    def fill(self, capture: Capture, generation: int, step: int) -> None:
+        state = _encode(capture)
+        self._lay_out(capture, len(state))
+        data, stored, move = self._bytes[self.header_bytes :], capture.stored, arrays.move
+        start = data.ctypes.data
+        for copy in self._copies:
+            array = stored[copy.name]
+            if array.address:
+                move(start + copy.at, array.address + copy.source_at, copy.size_bytes)
+            else:
+                arrays.copy_out(array, copy.where, data[copy.at : copy.at + copy.size_bytes])
+        self._put(self._state_at, state.ljust(self.size_bytes - self._state_at))
+        self._put(8, shard.stamp(generation, step))
+
+    def header_xxh3(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self._bytes[: self.header_bytes].data)
+
+    def sample_replicas(self, capture: Capture, step: int) -> str:
+        """Equal on all ranks if their replicas are. Each step looks at other elements."""
+        if self._world_size == 1:
+            return ""
+        digest = xxhash.xxh3_64(self._replicas_xxh3)
+        stride = len(self._replicas) // _SAMPLED_ARRAYS + 1
+        for name in self._replicas[xxhash.xxh3_64_intdigest(b"%d" % step) % stride :: stride]:
+            digest.update(arrays.sample(capture.stored[name], step, _SAMPLE_BYTES))
+        return digest.hexdigest()
+
+    def close(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+        os.close(self.fd)
+
+    def _put(self, at: int, data: bytes) -> None:
+        self._bytes[at : at + len(data)] = np.frombuffer(data, np.uint8)
+
+    def _lay_out(self, capture: Capture, state_bytes: int) -> None:
+        if capture.layout == self.layout and state_bytes <= self.size_bytes - self._state_at:
+            return
+        self.layout = None  # until all that follows has succeeded
+        stored = capture.stored
+        mine, sources = pieces.divide(stored, self._rank, self._world_size)
+        mine.sort(key=lambda piece: -stored[piece.name].spec.itemsize)  # keeps each one aligned
+        entries, offsets, at, self._copies = {}, {}, 0, []
+        for piece in mine:
+            spec, box = stored[piece.name].spec, piece.box(stored[piece.name])
+            entry = entries[piece.name] = shard.entry(spec, box.shape, at)
+            if box.shape != spec.shape:
+                offsets[piece.name] = box.offset
+            if size_bytes := entry.data_offsets[1] - at:
+                where = (slice(*piece.rows),) if piece.rows else ()
+                skip = piece.rows[0] * size_bytes // box.shape[0] if piece.rows else 0
+                self._copies.append(_Copy(piece.name, where, skip, at, size_bytes))
+            at += size_bytes
+        end = shard.padded(at + state_bytes + state_bytes // 8 + 1024)  # plain data tends to grow
+        entries[shard.STATE] = shard.Entry("U8", (end - at,), (at, end))
+        layout, began = capture.layout, self._began
+        changed = {n: began.get(n) for n in (*layout, *began) if began.get(n) != layout.get(n)}
+        index = shard.Index(layout=layout, began=changed, offsets=offsets, sources=sources)
+        header = shard.encode(shard.Header(index, entries))
+        self.header_bytes, self._state_at = len(header), len(header) + at
+        self._resize(len(header) + end)
+        self._put(0, header)
+        self._replicas = sorted(n for n, a in stored.items() if a.spec.scope is Scope.REPLICATED)
+        specs = [(name, stored[name].spec.dtype, stored[name].spec.shape) for name in self._replicas]
+        self._replicas_xxh3 = xxhash.xxh3_64_digest(msgspec.msgpack.encode(specs))
+        self.layout = layout
+
+    def _resize(self, size_bytes: int) -> None:
+        if size_bytes > len(self._bytes):
+            os.ftruncate(self.fd, size_bytes)
+            self._bytes = np.frombuffer(mmap.mmap(self.fd, size_bytes), np.uint8)
+        self.size_bytes = size_bytes
+
+
+def _encode(capture: Capture) -> bytes:
+    return json.dumps(capture.skeleton, separators=(",", ":"), check_circular=False).encode()
+
+
+def _populate(memory: Bytes) -> None:
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    for at in range(0, len(memory), _POPULATE_BYTES):
+        size_bytes = min(_POPULATE_BYTES, len(memory) - at)
+        if madvise(memory.ctypes.data + at, size_bytes, _MADV_POPULATE_WRITE):
+            return  # before Linux 5.14

@@ -1,0 +1,146 @@
+"""Objects that give their state as a tree of values, and take it back."""
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+
+class Replicated:
+    """Marks a part of an object's state as equal on all ranks."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Stateful:
+    """An object with `state_dict` and `load_state_dict`."""
+
+    label = "an object"  # a restore refuses an object whose label has changed
+    opaque = False  # its state is asked for only in a save: asking may have side effects
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def state(self) -> Any:
+        return self.value.state_dict()
+
+    def extra(self) -> Any:
+        """Plain data that an exact resume needs, and that `state` leaves out."""
+        return None
+
+    def load(self, state: Any, extra: Any) -> None:
+        self.value.load_state_dict(state)
+
+    def templates(self) -> dict[str, Any]:
+        """For tensors that it makes late: what to shard them like, by the start of their names."""
+        return {}
+
+
+class Generator(Stateful):
+    """A random generator of Python, NumPy or torch."""
+
+    opaque = True
+
+    def __init__(self, value: Any, label: str) -> None:
+        self.value, self.label = value, label
+
+    @classmethod
+    def of(cls, value: Any) -> "Generator | None":
+        torch = sys.modules.get("torch")
+        if isinstance(value, np.random.Generator):
+            return cls(value, f"a NumPy Generator ({type(value.bit_generator).__name__})")
+        if isinstance(value, np.random.BitGenerator):
+            return cls(value, f"a NumPy {type(value).__name__}")
+        if isinstance(value, np.random.RandomState):
+            return cls(value, "a NumPy RandomState")
+        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            return cls(value, "a random.Random")
+        if torch and isinstance(value, torch.Generator):
+            return cls(value, f"a torch Generator ({value.device.type})")
+        return None
+
+    def state(self) -> Any:
+        value = self.value
+        if isinstance(value, np.random.Generator | np.random.BitGenerator):
+            return getattr(value, "bit_generator", value).state
+        if isinstance(value, np.random.RandomState):
+            return value.get_state(legacy=False)
+        return value.getstate() if isinstance(value, random.Random) else value.get_state()
+
+    def extra(self) -> Any:
+        seeds = self._seeds()
+        return seeds.n_children_spawned if seeds else None
+
+    def load(self, state: Any, extra: Any = None) -> None:
+        value = self.value
+        if isinstance(value, np.random.Generator | np.random.BitGenerator):
+            getattr(value, "bit_generator", value).state = state
+        elif isinstance(value, random.Random):
+            value.setstate(state)
+        else:
+            value.set_state(state)
+        if extra and (seeds := self._seeds()):  # or `spawn` would repeat its children
+            seeds.spawn(max(0, extra - seeds.n_children_spawned))
+
+    def _seeds(self) -> np.random.SeedSequence | None:
+        seeds = getattr(getattr(self.value, "bit_generator", self.value), "seed_seq", None)
+        return seeds if isinstance(seeds, np.random.SeedSequence) else None
+
+
+class GlobalRandom:
+    """The generators that Python, NumPy, torch and CUDA use when given none."""
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        if torch := sys.modules.get("torch"):
+            state["torch"] = torch.get_rng_state()
+            if torch.cuda.is_initialized():  # this rank's device only: others would get a context
+                state["cuda"] = torch.cuda.get_rng_state()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        if "torch" in state:
+            import torch
+
+            torch.set_rng_state(state["torch"])
+            if "cuda" in state and torch.cuda.is_available():
+                torch.cuda.set_rng_state(state["cuda"])
+
+
+class Opaque(Stateful):
+    opaque = True
+
+
+class Loader(Stateful):
+    """A loader that keeps its own place, like torchdata's. Asking for that starts its iterator."""
+
+    label = "a data loader"
+    opaque = True
+
+    def extra(self) -> Any:
+        return [getattr(part, "epoch", None) for part in loader_parts(self.value)]
+
+    def load(self, state: Any, extra: Any) -> None:
+        for part, epoch in zip(loader_parts(self.value), extra, strict=False):
+            if epoch is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        self.value.load_state_dict(state)
+        # Starting the iterator draws from torch's generator, so do it before that is restored.
+        self.value.state_dict()
+
+
+def loader_parts(loader: Any) -> list[Any]:
+    """A loader and those of its parts that may have an epoch or a generator."""
+    batcher = getattr(loader, "batch_sampler", None)
+    samplers = [getattr(holder, "sampler", None) for holder in (loader, batcher)]
+    parts = [loader, batcher, *samplers, getattr(loader, "dataset", None)]
+    return list({id(part): part for part in parts if part is not None}.values())
+
+
+def has_state_dict(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))

@@ -1,0 +1,170 @@
+"""What modules, optimizers and loaders need beyond their `state_dict` to resume exactly."""
+
+import gc
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from keepstep.ckpt import torch_private
+from keepstep.ckpt.narration import warn
+from keepstep.ckpt.stateful import Loader, Replicated, Stateful, has_state_dict
+from keepstep.ckpt.tensors import is_dtensor
+from keepstep.errors import StateError
+
+
+class TorchObjects:
+    """Recognises torch's objects in one state. It knows which modules DDP wraps."""
+
+    def __init__(self, *, find_replicas: bool) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._wrappers = _find_wrappers() if distributed else {}
+        self._modules: dict[int, _Module] = {}
+        self._replicas = [
+            parameter
+            for ddp in self._wrappers.values()
+            if find_replicas and ddp.process_group.size() == torch.distributed.get_world_size()
+            for name, parameter in ddp.module.named_parameters()
+            if name not in ddp.parameters_to_ignore and not is_dtensor(parameter)
+        ]
+
+    def replicas(self) -> set[tuple[int, int]]:
+        """The start and length of each parameter that DDP keeps equal on all ranks."""
+        return {(parameter.data_ptr(), parameter.numel()) for parameter in self._replicas}
+
+    def recognise(self, value: Any, name: str) -> Stateful | None:
+        if isinstance(value, torch.nn.Module):
+            if id(value) not in self._modules:
+                self._modules[id(value)] = _Module(value, self._wrappers)
+            return self._modules[id(value)]
+        if isinstance(value, torch.optim.Optimizer):
+            return _Optimizer(value, {id(parameter) for parameter in self._replicas})
+        if isinstance(value, torch.utils.data.DataLoader):
+            if has_state_dict(value):
+                return Loader(value)
+            raise StateError(
+                f"{name} is a DataLoader, which has no state to save. Leave it out and loop with "
+                "run.batches(loader, ...), or use torchdata's StatefulDataLoader"
+            )
+        return None
+
+
+def _find_wrappers() -> dict[int, Any]:
+    """People often save `model.module`, and nothing leads from there back to the wrapper."""
+    kinds = {DistributedDataParallel, *DistributedDataParallel.__subclasses__()}
+
+    def find() -> list[Any]:
+        return [o for o in gc.get_objects() if type(o) in kinds and hasattr(o, "reducer")]
+
+    if len(found := find()) > 1:
+        del found
+        gc.collect()  # a discarded wrapper could linger on some ranks and not on others
+        found = find()
+    return {id(_unwrapped(ddp)): ddp for ddp in found}
+
+
+def _unwrapped(module: Any) -> Any:
+    wrapped = isinstance(module, DistributedDataParallel)
+    inner = module.module if wrapped else torch_private.uncompiled(module)
+    return module if inner is module else _unwrapped(inner)
+
+
+class _Module(Stateful):
+    label = "a module"
+
+    def __init__(self, value: torch.nn.Module, wrappers: dict[int, Any]) -> None:
+        self.value, self._inner = value, _unwrapped(value)
+        modules = self._inner.modules() if wrappers else ()
+        self._ddps = [wrappers[id(module)] for module in modules if id(module) in wrappers]
+        self._orders: list[list[int] | None] = [None] * len(self._ddps)
+
+    def state(self) -> Any:
+        return self._inner.state_dict()
+
+    def extra(self) -> Any:
+        self._orders = [
+            order or _bucket_order(ddp) for ddp, order in zip(self._ddps, self._orders, strict=True)
+        ]
+        return [
+            {"buckets": order, "sync_buffers": ddp.require_forward_param_sync}
+            for ddp, order in zip(self._ddps, self._orders, strict=True)
+        ]
+
+    def load(self, state: Any, extra: Any) -> None:
+        for ddp, saved in zip(self._ddps, extra or (), strict=False):
+            ddp.require_forward_param_sync = saved["sync_buffers"]
+            if saved["buckets"]:
+                _restore_buckets(ddp, saved["buckets"])
+        state = OrderedDict(state)
+        torch_private.copy_versions(self.state(), state)
+        self._inner.load_state_dict(state)
+
+
+def _bucket_order(ddp: Any) -> list[int] | None:
+    try:
+        return torch_private.bucket_order(ddp)
+    except (AttributeError, TypeError):
+        _warn_of_drift(ddp, f"torch {torch.__version__} does not show DDP's buckets")
+        return None
+
+
+def _restore_buckets(ddp: Any, order: list[int]) -> None:
+    """DDP regroups its gradients after its first step, and a sum's rounding follows the groups.
+
+    Left alone, a resumed run would take one step with the first grouping, and drift.
+    """
+    if ddp.static_graph or any(getattr(m, "sparse", False) is True for m in ddp.modules()):
+        _warn_of_drift(ddp, "DDP's buckets cannot be rebuilt with static_graph or sparse gradients")
+        return
+    try:
+        if torch_private.bucket_order(ddp) is None:
+            torch_private.rebuild_buckets(ddp, order)
+        if torch_private.bucket_order(ddp) != order:
+            _warn_of_drift(ddp, "DDP's buckets differ from the checkpoint's")
+    except (AttributeError, TypeError, IndexError):
+        _warn_of_drift(ddp, f"torch {torch.__version__} does not let DDP's buckets be rebuilt")
+
+
+def _warn_of_drift(ddp: Any, reason: str) -> None:
+    if ddp.process_group.size() > 2 and ddp.process_group.rank() == 0:  # two numbers sum one way
+        warn(f"{reason}, so a resumed run may differ in its last bits", once=True)
+
+
+class _Optimizer(Stateful):
+    def __init__(self, value: torch.optim.Optimizer, replicas: set[int]) -> None:
+        self.value, self._replicas = value, replicas
+        self.label = f"the optimizer {type(value).__name__}"
+
+    def _parameters(self) -> list[Any]:
+        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def state(self) -> Any:
+        state, parameters = self.value.state_dict(), self._parameters()
+        if not isinstance(state.get("state"), dict):
+            return state
+        marked = dict(state["state"])
+        for index, parameter in enumerate(parameters):
+            if index not in marked:
+                continue
+            if id(parameter) in self._replicas:
+                marked[index] = Replicated(marked[index])
+            elif type(parameter) is not torch.nn.Parameter and is_dtensor(parameter):
+                marked[index] = {
+                    key: Replicated(held) if key == "step" else held
+                    for key, held in marked[index].items()
+                }
+        return {**state, "state": marked}
+
+    def load(self, state: Any, extra: Any) -> None:
+        self.value.load_state_dict(state)
+        # torch casts the state to each parameter's type, which would round fp32 moments to bf16.
+        for index, parameter in enumerate(self._parameters()):
+            loaded = self.value.state.get(parameter, {})
+            for key, saved in state.get("state", {}).get(index, {}).items():
+                held = loaded.get(key)
+                if torch.is_tensor(saved) and torch.is_tensor(held) and held.dtype != saved.dtype:
+                    loaded[key] = saved.to(held.device)
+
+    def templates(self) -> dict[str, Any]:
+        return {f"state.{index}": parameter for index, parameter in enumerate(self._parameters())}

@@ -1,0 +1,201 @@
+"""Walks along a run's clock once, and books every second to one part.
+
+The clock only moves forward, so no part is negative and the parts sum to the wall time, whatever
+the sources say and however their clocks disagree.
+"""
+
+import bisect
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from keepstep.analyze.timeline import OPAQUE, Allocation, Generation, Part, Run, Save, Span
+
+
+@dataclass(slots=True)
+class Stretch:
+    """For pictures. Training is drawn as useful or rework, saves and slowness included."""
+
+    since: float
+    until: float
+    part: Part
+    allocation: int | None
+
+
+@dataclass(slots=True)
+class Work:
+    """A span's time in steps alone, which is divided once the ideal step is known."""
+
+    span: Span
+    seconds: float
+    kept_steps: int
+    allocation: int
+
+
+@dataclass
+class Books:
+    # By allocation; None is the time between them.
+    seconds: defaultdict[tuple[int | None, Part], float] = field(
+        default_factory=lambda: defaultdict(float)
+    )
+    work: list[Work] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
+    wall_s: float = 0.0
+
+
+def keep(run: Run, kept_to: list[int | None], step_s: float | None) -> Books | None:
+    """None if the run has no clock. `step_s` times the kept steps that no source saw."""
+    starts = [a.start for a in run.allocations if a.start is not None and a.end is not None]
+    if not starts:
+        return None
+    walker = _Walker(starts[0], step_s)
+    kept = iter(kept_to)
+    for index, allocation in enumerate(run.allocations):
+        steps = [next(kept) for _ in allocation.generations]
+        walker.allocation(index, allocation, steps, last=index == len(run.allocations) - 1)
+    walker.books.wall_s = walker.now - starts[0]
+    return walker.books
+
+
+class _Blocked:
+    """How long saves have blocked training, up to any instant."""
+
+    def __init__(self, saves: list[Save]) -> None:
+        self._starts: list[float] = []
+        self._ends: list[float] = []
+        timed = ((s.at, s.blocking_s) for s in saves if s.at is not None and s.blocking_s)
+        for at, blocking_s in sorted(timed):
+            start = max(at, self._ends[-1]) if self._ends else at
+            self._starts.append(start)
+            self._ends.append(max(start, at + blocking_s))
+        lengths = (end - start for start, end in zip(self._starts, self._ends, strict=True))
+        self._before = [0.0, *accumulate(lengths)]
+
+    def until(self, at: float) -> float:
+        if (i := bisect.bisect_right(self._starts, at) - 1) < 0:
+            return 0.0
+        return self._before[i] + (min(at, self._ends[i]) - self._starts[i])
+
+
+class _Walker:
+    def __init__(self, start: float, step_s: float | None) -> None:
+        self.books, self.now, self._step_s = Books(), start, step_s
+        self._index: int | None = None
+        self._limit = math.inf
+        self._blocked = _Blocked([])
+
+    def allocation(
+        self, index: int, allocation: Allocation, kept_to: list[int | None], *, last: bool
+    ) -> None:
+        if allocation.start is None or allocation.end is None:
+            return
+        self._index, self._limit, self._blocked = None, math.inf, _Blocked([])
+        self._spend(allocation.start, Part.REQUEUE)
+        self._index, self._limit = index, allocation.end
+        for generation, kept in zip(allocation.generations, kept_to, strict=True):
+            # Winding down belongs to whatever comes next.
+            then = Part.PHASES if last else Part.REQUEUE
+            if generation is not allocation.generations[-1]:
+                then = Part.STARTUP
+            self._generation(generation, kept, then)
+        if not allocation.generations:
+            self._spend(allocation.end, Part.STARTUP)
+            return
+        final = allocation.generations[-1]
+        if final.blind == OPAQUE or (final.start_step is not None and not final.spans):
+            rest = Part.UNACCOUNTED if final.blind else Part.REQUEUE
+        elif last and final.interruption and not final.interruption.planned:
+            rest = Part.HANG
+        else:
+            rest = Part.PHASES if last else Part.REQUEUE
+        self._spend(allocation.end, rest)
+
+    def _generation(self, generation: Generation, kept_to: int | None, then: Part) -> None:
+        self._blocked = _Blocked(generation.saves)
+        self._spend(generation.launched_at, Part.STARTUP)
+        interruption = generation.interruption
+        fault_at = interruption.fault_at if interruption else None
+        if generation.blind != OPAQUE:
+            self._spend(generation.restore_began_at, Part.STARTUP)
+            resumed = generation.checkpoint or generation.start_step
+            self._spend(generation.restored_at, Part.RESTORE if resumed else Part.STARTUP)
+        self._train(generation, kept_to)
+        tail = self._tail(generation, then, fault_at)
+        self._spend(generation.ended_at if fault_at is None else fault_at, tail)
+        self._spend(generation.ended_at, tail if tail is Part.UNACCOUNTED else Part.HANG)
+
+    def _train(self, generation: Generation, kept_to: int | None) -> None:
+        for span in generation.spans:
+            self._spend(span.since, Part.STARTUP if span.warm_up else Part.UNACCOUNTED)
+            self._span(span, kept_to)
+        # A checkpoint can prove steps that a log cut short never showed.
+        seen = generation.spans[-1].to_step if generation.spans else generation.start_step
+        if kept_to is not None and seen is not None and kept_to > seen and self._step_s:
+            until = self.now + (kept_to - seen) * self._step_s
+            self._span(Span(self.now, until, seen, kept_to, self._step_s), kept_to)
+
+    def _tail(self, generation: Generation, then: Part, fault_at: float | None) -> Part:
+        """Books the wait for a last save, and names what the time after it was."""
+        interruption = generation.interruption
+        if generation.blind == OPAQUE:
+            return Part.UNACCOUNTED
+        if generation.start_step is None:
+            restoring = generation.restore_began_at is not None
+            return Part.RESTORE if restoring else Part.STARTUP
+        unseen = Part.HANG in generation.blind
+        if generation.loop_ended_at is not None:
+            self._spend(generation.loop_ended_at, Part.UNACCOUNTED if unseen else Part.PHASES)
+        elif unseen:
+            return Part.UNACCOUNTED
+        elif not generation.spans and not generation.saves:
+            return Part.STARTUP  # the first step, which warms up
+        save = generation.saves[-1] if generation.saves else None
+        leaving = generation.loop_ended_at is not None or (interruption and interruption.planned)
+        if leaving and save and save.committed is not None:
+            if save.committed and (generation.loop_ended_at or save.step == generation.last_step):
+                self._spend(min(save.committed_at or 0, fault_at or math.inf), Part.CHECKPOINT)
+                return then if generation.loop_ended_at is None else Part.PHASES
+            if save.step == generation.last_step:
+                return Part.CHECKPOINT
+        if generation.loop_ended_at is not None:
+            return Part.PHASES
+        return Part.REWORK if interruption else Part.UNACCOUNTED
+
+    def _span(self, span: Span, kept_to: int | None) -> None:
+        assert self._index is not None
+        since, seconds = self.now, self._advance(span.at)
+        phase_s = min(span.phase_s, seconds)
+        self.books.seconds[self._index, Part.PHASES] += phase_s
+        kept = 0 if kept_to is None else min(max(kept_to - span.from_step, 0), span.steps)
+        self.books.work.append(Work(span, seconds - phase_s, kept, self._index))
+        if span.warm_up and self._step_s:
+            warm = max(since, self.now - span.steps * self._step_s)
+            self._draw(since, warm, Part.STARTUP)
+            since = warm
+        middle = since + (self.now - since) * kept / span.steps
+        self._draw(since, middle, Part.USEFUL)
+        self._draw(middle, self.now, Part.REWORK)
+
+    def _spend(self, until: float | None, part: Part) -> None:
+        if until is not None:
+            since, seconds = self.now, self._advance(until)
+            self.books.seconds[self._index, part] += seconds
+            self._draw(since, self.now, part)
+
+    def _advance(self, until: float) -> float:
+        """Moves the clock, books the saves on the way, and returns the rest of the time."""
+        since, self.now = self.now, max(self.now, min(until, self._limit))
+        blocked_s = self._blocked.until(self.now) - self._blocked.until(since)
+        blocked_s = min(max(blocked_s, 0.0), self.now - since)  # rounding
+        self.books.seconds[self._index, Part.CHECKPOINT] += blocked_s
+        return self.now - since - blocked_s
+
+    def _draw(self, since: float, until: float, part: Part) -> None:
+        if until <= since:
+            return
+        stretches = self.books.stretches
+        if stretches and (stretches[-1].part, stretches[-1].allocation) == (part, self._index):
+            stretches[-1].until = until
+        else:
+            stretches.append(Stretch(since, until, part, self._index))

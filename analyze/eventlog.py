@@ -1,0 +1,268 @@
+"""Turns a run's event log into the timeline."""
+
+import sys
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from pathlib import Path
+
+from keepstep.analyze.timeline import (
+    OPAQUE,
+    Allocation,
+    Generation,
+    Interruption,
+    Part,
+    Run,
+    Save,
+    Span,
+    Status,
+)
+from keepstep.errors import InputError
+from keepstep.events import log
+from keepstep.events import types as events
+from keepstep.events.types import Cause, Outcome
+
+_LAST_INSTANT = 1e11
+_LAST_STEP = 2**53
+# Ranks that keep their own loop report their saves and nothing between them.
+_OWN_LOOP = frozenset({Part.STRAGGLER, Part.PHASES, Part.HANG})
+
+
+def read(path: str, warn: Callable[[str], None]) -> Run:
+    """`path` is a run's folder, one file of events, or `-` for standard input."""
+    if path == "-":
+        return to_run(log.parse(sys.stdin.buffer, "standard input", warn), "standard input")
+    if Path(path).is_dir():
+        if not log.files(Path(path)):
+            raise InputError(
+                f"{path}: has no event log (events/g*.jsonl); give the folder that --dir named, "
+                "once the job has started"
+            )
+        return to_run(log.read(Path(path), warn), path)
+    # Complaints wait until it is clear that this is an event log at all.
+    complaints: list[str] = []
+    run = to_run(log.read_file(Path(path), complaints.append), path)
+    for complaint in complaints:
+        warn(complaint)
+    return run
+
+
+def to_run(stream: Iterable[events.Event], name: str) -> Run:
+    reader = _Reader()
+    for event in stream:
+        _check(event, name)
+        reader.take(event)
+    if not reader.allocations:
+        raise InputError(
+            f"{name}: holds no events; a job's output goes with --log, and sacct's with --sacct"
+        )
+    return reader.finish(name)
+
+
+def _check(event: events.Event, name: str) -> None:
+    for field in event.__struct_fields__:
+        value = getattr(event, field)
+        limit = _LAST_INSTANT if isinstance(value, float) else _LAST_STEP
+        # A clock that was set back can leave a duration a little below zero.
+        if isinstance(value, int | float) and not -86400 <= value <= limit:
+            raise InputError(
+                f"{name}: an event of generation {event.generation} has {field} = {value}, "
+                "which cannot be"
+            )
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.allocations: list[Allocation] = []
+        self._generation: Generation | None = None
+        self._number: int | None = None
+        self._saves: dict[str, Save] = {}
+        self._outcome: Outcome | None = None
+        self._attached = False
+
+    def take(self, event: events.Event) -> None:
+        if isinstance(event, events.Allocated):
+            self._allocate(event)
+        elif not self.allocations:
+            self.allocations.append(Allocation(event.at, event.at))
+        allocation = self.allocations[-1]
+        match event:
+            case events.Allocated() | events.IntervalSet() | events.SavePostponed():
+                pass
+            case events.Launched():
+                self._begin(event)
+                allocation.nodes = allocation.nodes or len(event.nodes) or None
+            case events.Quarantined():
+                if save := self._saves.get(event.checkpoint):
+                    save.quarantined = True
+            case events.Ended():
+                self._end(event)
+            case _:
+                known = self._generation if event.generation == self._number else None
+                self._follow(known or self._begin(event), event)
+        allocation.end = max(allocation.end or event.at, event.at)
+        if self._generation and not self._generation.interruption:
+            self._generation.ended_at = allocation.end
+
+    def finish(self, name: str) -> Run:
+        run = Run(name, ["event log"], self.allocations, Status.OPEN, supervised=True)
+        if self._outcome in (Outcome.FINISHED, Outcome.CLOSED):
+            run.status = Status.FINISHED
+        elif self._outcome or (self._generation and self._generation.interruption):
+            run.status = Status.INTERRUPTED
+        for generation in run.generations():
+            if not self._attached:
+                generation.blind = OPAQUE
+            elif generation.saves and not generation.spans:
+                _span_between_saves(generation)
+        if not self._attached and run.status is not Status.OPEN:
+            run.notes.append(
+                "The command never called keepstep.attach, so its steps and saves are unknown."
+            )
+        for earlier, later in pairwise(self.allocations):
+            # Slurm resets the submission time when it requeues a job.
+            again = earlier.job_id is not None and earlier.job_id == later.job_id
+            if again and not earlier.closed and later.submitted_at and earlier.end and later.start:
+                extend(earlier, min(later.submitted_at, later.start))
+        return run
+
+    def _allocate(self, event: events.Allocated) -> None:
+        self._abandon()
+        self._generation = self._number = self._outcome = None
+        last = self.allocations[-1] if self.allocations else None
+        if last and event.job_id and (last.job_id, last.start) == (event.job_id, event.at):
+            last.closed = False  # a batch script that supervises more than once
+            return
+        self.allocations.append(
+            Allocation(
+                start=event.at,
+                end=event.at,
+                job_id=event.job_id,
+                submitted_at=event.submitted_at,
+                nodes=len(event.nodes) or None,
+                gpus=event.gpus,
+                spares=event.spares,
+                time_limit_s=event.time_limit_s,
+            )
+        )
+
+    def _begin(self, event: events.Event) -> Generation:
+        self._abandon()
+        self._generation, self._number = Generation(event.at, event.at), event.generation
+        self._outcome = None
+        self.allocations[-1].generations.append(self._generation)
+        return self._generation
+
+    def _abandon(self) -> None:
+        """A successor appears, and the log never said that this generation ended."""
+        generation = self._generation
+        if generation and not generation.interruption and self._outcome is None:
+            evidence = "the event log stops short, so its writer died"
+            generation.interruption = Interruption(
+                None, Cause.UNKNOWN, False, evidence, fault_at=generation.ended_at
+            )
+
+    def _end(self, event: events.Ended) -> None:
+        self._outcome, self.allocations[-1].closed = event.outcome, True
+        if event.outcome in (Outcome.FINISHED, Outcome.CLOSED):
+            return
+        generation = self._generation or self._begin(event)
+        self._outcome = event.outcome
+        if generation.interruption is None:
+            asked = event.outcome in (Outcome.STOPPED, Outcome.CANCELLED)
+            cause = Cause.CANCELLED if asked else Cause.UNKNOWN
+            generation.interruption = Interruption(event.at, cause, asked, event.reason)
+            generation.ended_at = event.at
+
+    def _follow(self, generation: Generation, event: events.Event) -> None:
+        match event:
+            case events.Joined():
+                self._attached, generation.restore_began_at = True, event.at
+            case events.Restored():
+                self._restored(generation, event)
+            case events.Steps() if event.to_step > event.from_step:
+                self._steps(generation, event)
+            case events.SaveStarted():
+                self._attached = True
+                generation.saves.append(Save(event.step, event.at, max(event.blocking_s, 0.0)))
+            case events.Committed():
+                self._committed(generation, event)
+            case events.LoopEnded():
+                generation.loop_ended_at = event.at
+            case events.Interrupted():
+                self._interrupted(generation, event)
+
+    def _restored(self, generation: Generation, event: events.Restored) -> None:
+        if generation.saves:  # ranks that keep their own loop may go back to a checkpoint
+            self._generation = None
+            generation = self._begin(event)
+        self._attached = True
+        generation.restored_at, generation.checkpoint = event.at, event.checkpoint
+        generation.start_step = generation.last_step = event.step
+
+    def _steps(self, generation: Generation, event: events.Steps) -> None:
+        if generation.spans and event.from_step < generation.spans[-1].to_step:
+            return  # a line that was written twice
+        self._attached = True
+        if generation.start_step is None:
+            generation.start_step = event.from_step
+        first = not generation.spans
+        generation.spans.append(
+            Span(
+                event.since,
+                event.at,
+                event.from_step,
+                event.to_step,
+                max(event.median_s, 0.0),
+                max(event.phase_s, 0.0),
+                warm_up=first,
+            )
+        )
+        if first:
+            generation.first_step = event.from_step + 1
+        generation.last_step = max(generation.last_step or 0, event.to_step)
+
+    def _committed(self, generation: Generation, event: events.Committed) -> None:
+        if not generation.saves or generation.saves[-1].step != event.step:
+            generation.saves.append(Save(event.step, None))
+        save = self._saves[event.checkpoint] = generation.saves[-1]
+        save.committed, save.committed_at, save.name = True, event.at, event.checkpoint
+        save.lag_s, save.write_s = max(event.lag_s, 0.0), max(event.write_s, 0.0)
+
+    def _interrupted(self, generation: Generation, event: events.Interrupted) -> None:
+        interruption = Interruption(
+            event.at, event.cause, event.planned, event.evidence, event.fault_at
+        )
+        interruption.rank, interruption.node = event.rank, event.node
+        if generation.interruption:  # a second blow, while the first was being cleared up
+            generation = self._begin(event)
+        generation.interruption, generation.ended_at = interruption, event.at
+        if event.step is not None and generation.last_step is not None:
+            generation.last_step = max(generation.last_step, event.step)
+
+
+def extend(allocation: Allocation, end: float) -> None:
+    """Another source shows that an allocation outlasted its own record."""
+    allocation.end = max(allocation.end or end, end)
+    if allocation.closed or not allocation.generations:
+        return
+    last = allocation.generations[-1]
+    if last.interruption and last.interruption.at in (None, last.ended_at):
+        if last.interruption.at is None or last.interruption.cause is Cause.UNKNOWN:
+            last.interruption.at = allocation.end
+        last.ended_at = allocation.end
+
+
+def _span_between_saves(generation: Generation) -> None:
+    generation.blind = _OWN_LOOP
+    step, at, blocked_s = generation.start_step, generation.restored_at, 0.0
+    for save in generation.saves:
+        if save.step is None or save.at is None or (step is not None and save.step <= step):
+            continue
+        if step is None or at is None:
+            generation.start_step = save.step
+        else:
+            step_s = max(save.at - at - blocked_s, 0.0) / (save.step - step)
+            generation.spans.append(Span(at, save.at, step, save.step, step_s))
+        step, at, blocked_s = save.step, save.at, save.blocking_s or 0.0
+        generation.first_step = generation.first_step or step
+        generation.last_step = step

@@ -1,0 +1,181 @@
+"""Joins Slurm's attempts to the runs that other sources describe, or makes runs of them alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import polars as pl
+
+from keepstep.analyze.eventlog import extend
+from keepstep.analyze.timeline import OPAQUE, Allocation, Generation, Interruption, Run, Status
+from keepstep.events.types import Cause
+
+_SLACK_S = 5.0  # sacct has whole seconds, and hosts' clocks differ
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One job's hold on its nodes. The components of a heterogeneous job make one."""
+
+    job_id: str
+    raw_id: str | None
+    name: str | None
+    user: str | None
+    state: str
+    submit: float | None
+    start: float | None
+    end: float | None
+    elapsed_s: float | None
+    limit_s: float | None
+    nodes: int | None
+    gpus: int | None
+    cause: str | None
+    planned: bool | None
+    evidence: str | None
+    node: str | None
+
+    @property
+    def until(self) -> float | None:
+        """The end, or how far a running attempt had come."""
+        if self.end is None and self.start is not None and self.elapsed_s is not None:
+            return self.start + self.elapsed_s
+        return self.end
+
+    def is_called(self, job_id: str | None) -> bool:
+        names = (self.job_id, self.raw_id, self.job_id.partition("+")[0])
+        return job_id is not None and job_id in names
+
+    def holds(self, at: float | None) -> bool:
+        if at is None or self.start is None:
+            return False
+        is_over = self.end is not None and at > self.end + _SLACK_S
+        return self.start - _SLACK_S <= at and not is_over
+
+    def interruption(self) -> Interruption | None:
+        if self.cause in (None, Cause.COMPLETED):
+            return None
+        cause = Cause(self.cause or "")
+        own_bug = cause is Cause.OUT_OF_MEMORY
+        evidence = self.evidence or ""
+        return Interruption(
+            self.until, cause, self.planned, evidence, node=self.node, own_bug=own_bug
+        )
+
+    def allocation(self) -> Allocation:
+        """As sacct alone shows it."""
+        generation = Generation(self.start, self.until, blind=OPAQUE)
+        generation.interruption = self.interruption()
+        allocation = Allocation(self.start, self.until, generations=[generation])
+        self.describe(allocation)
+        return allocation
+
+    def describe(self, allocation: Allocation) -> None:
+        allocation.job_id, allocation.state = self.job_id, self.state
+        allocation.submitted_at = self.submit or allocation.submitted_at
+        allocation.nodes = self.nodes or allocation.nodes
+        allocation.gpus = self.gpus or allocation.gpus
+        allocation.time_limit_s = allocation.time_limit_s or self.limit_s
+
+
+def rows(attempts: pl.DataFrame) -> list[Attempt]:
+    """Those that ran, oldest first."""
+    started = attempts.filter("ran").sort("start", maintain_order=True)
+    return [Attempt(*row) for row in started.select(*Attempt.__annotations__).iter_rows()]
+
+
+def join_supervised(run: Run, attempts: list[Attempt], warn: Callable[[str], None]) -> None:
+    """Adds what the supervisor could not see: attempts that it missed, and its own death."""
+    job_ids = {allocation.job_id for allocation in run.allocations}
+    free = [attempt for attempt in attempts if any(map(attempt.is_called, job_ids))]
+    joined = False
+    for allocation in run.allocations:
+        fits = [a for a in free if a.is_called(allocation.job_id) and a.holds(allocation.start)]
+        if fits:
+            attempt = min(fits, key=lambda a: abs((a.start or 0) - (allocation.start or 0)))
+            free.remove(attempt)
+            _complete(run, allocation, attempt)
+            joined = True
+    if not joined:
+        if job_ids != {None}:
+            why = "none at the times of" if free else "no row for the jobs of"
+            hint = "; if the dump is from another time zone, give --timezone" if free else ""
+            warn(f"sacct has {why} {run.name}, so only its event log is used{hint}")
+        return
+    run.sources.append("sacct")
+    _add_missed(run, free)
+
+
+def _complete(run: Run, allocation: Allocation, attempt: Attempt) -> None:
+    attempt.describe(allocation)
+    is_last = allocation is run.allocations[-1]
+    if attempt.end is None or (is_last and allocation.closed):
+        return
+    if not allocation.closed:
+        if not allocation.generations:
+            allocation.generations.append(Generation(allocation.start, allocation.end))
+        generation = allocation.generations[-1]
+        known, verdict = generation.interruption, attempt.interruption()
+        if known is None or known.cause is Cause.UNKNOWN:
+            evidence = f"the event log stops short; sacct: {attempt.state}"
+            if verdict is None or verdict.cause is Cause.UNKNOWN:
+                verdict = Interruption(None, Cause.UNKNOWN, False, evidence)
+            verdict.at = None
+            verdict.fault_at = known.fault_at if known else generation.ended_at
+            generation.interruption = verdict
+        if is_last:
+            run.status = Status.INTERRUPTED
+    extend(allocation, attempt.end)
+
+
+def _add_missed(run: Run, attempts: Iterable[Attempt]) -> None:
+    began, ended = run.allocations[0].start or 0, run.allocations[-1].end or 0
+    for attempt in attempts:
+        if attempt.start is None or attempt.until is None:
+            continue
+        # Slurm may start a finished job once more, and it reuses job ids.
+        is_late = attempt.start >= ended - _SLACK_S and run.status is not Status.INTERRUPTED
+        if is_late or not began - 30 * 86400 < attempt.start < ended + 30 * 86400:
+            continue
+        allocation = attempt.allocation()
+        allocation.generations[0].blind = frozenset()  # it never got past start-up
+        run.allocations.append(allocation)
+    run.allocations.sort(key=lambda allocation: allocation.start or 0)
+
+
+def runs_of(attempts: list[Attempt], *, chained: bool) -> list[Run]:
+    """One run for each job. Jobs of one name and user, or `chained` ones, join if they can."""
+    groups: defaultdict[object, list[Attempt]] = defaultdict(list)
+    for attempt in attempts:
+        groups[None if chained else (attempt.name or attempt.job_id, attempt.user)].append(attempt)
+    runs = []
+    for group in groups.values():
+        jobs: defaultdict[str, list[Attempt]] = defaultdict(list)
+        for attempt in group:
+            jobs[attempt.job_id].append(attempt)
+        in_turn = all(_follows(*pair, chained=chained) for pair in pairwise(group))
+        runs += map(_run_of, [group] if in_turn else jobs.values())
+    return runs
+
+
+def _follows(earlier: Attempt, later: Attempt, *, chained: bool) -> bool:
+    if earlier.until is None or later.start is None:
+        return chained
+    goes_on = chained or earlier.job_id == later.job_id or earlier.cause != Cause.COMPLETED
+    return goes_on and later.start >= earlier.until - _SLACK_S
+
+
+def _run_of(attempts: list[Attempt]) -> Run:
+    last = attempts[-1]
+    status = {None: Status.OPEN, "completed": Status.FINISHED}.get(last.cause, Status.INTERRUPTED)
+    name = f"job {last.job_id}" + (f" ({last.name})" if last.name else "")
+    run = Run(name, ["sacct"], [attempt.allocation() for attempt in attempts], status)
+    if all(attempt.start is None and attempt.elapsed_s is not None for attempt in attempts):
+        run.dated, now = False, 0.0
+        for allocation, attempt in zip(run.allocations, attempts, strict=True):
+            generation = allocation.generations[0]
+            allocation.start = generation.launched_at = now
+            allocation.end = generation.ended_at = now = now + (attempt.elapsed_s or 0)
+            allocation.submitted_at = None
+    run.notes.append("sacct cannot show steps or saves; add the job's output with --log.")
+    return run

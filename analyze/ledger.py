@@ -1,0 +1,244 @@
+"""The goodput ledger: where a run's wall time and GPU-hours went."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from keepstep.analyze import books, lineage
+from keepstep.analyze.books import Books, Stretch
+from keepstep.analyze.recovery import Recovery, recoveries
+from keepstep.analyze.timeline import OPAQUE, Generation, Part, Run, Save, Span, Status
+from keepstep.errors import InputError
+from keepstep.units import format_duration
+
+AT_LEAST, AT_MOST = "at least", "at most"
+_NOMINAL = 1.02  # a step time that a person types may be this far above the measured one
+
+
+@dataclass(frozen=True)
+class Steps:
+    first: int | None = None
+    last: int | None = None
+    recoverable: int | None = None
+    retained: int | None = None
+    discarded: int | None = None
+    median_s: float | None = None
+    unit: str = "steps"
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    started: int | None = None
+    committed: int | None = None
+    blocking_s: float | None = None
+    lag_s: float | None = None
+
+
+@dataclass
+class Ledger:
+    run: Run
+    steps: Steps
+    checkpoints: Checkpoints
+    interruptions: list[Recovery]
+    queue_s: float | None
+    background_write_s: float | None
+    wall_s: float | None = None
+    seconds: dict[Part, float | None] = field(default_factory=lambda: dict.fromkeys(Part))
+    # Of GPUs, or of nodes where there are none. Spares are apart, as `spare_hours`.
+    hours: dict[Part, float | None] = field(default_factory=lambda: dict.fromkeys(Part))
+    spare_hours: float = 0.0
+    unit: str | None = None
+    bounds: dict[str, str] = field(default_factory=dict)
+    ideal_step_s: float | None = None
+    ideal_given: bool = False
+    allocated_goodput: float | None = None
+    stretches: list[Stretch] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def goodput(self) -> float | None:
+        useful_s = self.seconds[Part.USEFUL]
+        return useful_s / self.wall_s if useful_s is not None and self.wall_s else None
+
+
+def draw_up(run: Run, ideal_step_s: float | None = None) -> Ledger:
+    generations = list(run.generations())
+    line = lineage.trace(run)
+    saves = [save for generation in generations for save in generation.saves]
+    ledger = Ledger(
+        run=run,
+        steps=_steps(run, generations, line),
+        checkpoints=_checkpoints(generations, saves),
+        interruptions=recoveries(run, line),
+        queue_s=_queue_s(run),
+        background_write_s=_background_s(run, saves),
+        notes=list(run.notes),
+    )
+    size = run.samples_per_step or 1
+    given_s = ideal_step_s / size if ideal_step_s else None
+    pace_s = given_s or _pace_s(generations, 0.25)
+    if (kept := books.keep(run, line.kept_to, pace_s)) is None:
+        ledger.notes.append("No source has a clock, so times are unknown; add --sacct.")
+        return ledger
+    if pace_s is not None:
+        ideal_s = _divide_work(kept, pace_s)
+        if given_s and ideal_s < given_s * (1 - 1e-6):
+            _contradict(ledger, given_s * size, ideal_s * size)
+        else:
+            ledger.ideal_given = given_s is not None
+        ledger.ideal_step_s = ideal_s * size
+    ledger.wall_s, ledger.stretches = kept.wall_s, kept.stretches
+    _total(ledger, kept)
+    _label_unknowns(ledger, generations, certain=line.certain)
+    return ledger
+
+
+def median_step_s(run: Run) -> float | None:
+    pace_s = _pace_s(list(run.generations()), 0.5)
+    return run.median_step_s or (pace_s and pace_s * (run.samples_per_step or 1))
+
+
+def _pace_s(generations: Sequence[Generation], quantile: float) -> float | None:
+    """Of the spans' median steps, each weighed by its number of steps."""
+    spans = [span for generation in generations for span in generation.spans]
+    steady: list[Span] = [span for span in spans if not span.warm_up] or spans
+    remaining = quantile * sum(span.steps for span in steady)
+    for span in sorted(steady, key=lambda span: span.median_s):
+        remaining -= span.steps
+        if remaining <= 0:
+            return span.median_s
+    return None
+
+
+def _divide_work(kept: Books, pace_s: float) -> float:
+    """Books the steps' time, and returns the ideal step: `pace_s`, or the mean if that is less."""
+    surviving: defaultdict[int, float] = defaultdict(float)
+    for work in kept.work:
+        seconds = work.seconds
+        if work.span.warm_up:
+            seconds = min(seconds, work.span.steps * pace_s)
+            kept.seconds[work.allocation, Part.STARTUP] += work.seconds - seconds
+        share = work.kept_steps / work.span.steps
+        surviving[work.allocation] += seconds * share
+        kept.seconds[work.allocation, Part.REWORK] += seconds * (1 - share)
+    total_s, steps = sum(surviving.values()), sum(work.kept_steps for work in kept.work)
+    if not (steps and total_s):
+        return pace_s
+    ideal_s = min(pace_s, total_s / steps)
+    efficiency = min(steps * ideal_s / total_s, 1.0)  # rounding
+    for allocation, seconds in surviving.items():
+        kept.seconds[allocation, Part.USEFUL] += seconds * efficiency
+        kept.seconds[allocation, Part.SLOWDOWN] += seconds * (1 - efficiency)
+    return ideal_s
+
+
+def _contradict(ledger: Ledger, given_s: float, mean_s: float) -> None:
+    said = (
+        f"--step-time {format_duration(given_s)} is longer than the retained steps of "
+        f"{ledger.run.name} took on average ({mean_s:.4g} s)"
+    )
+    if given_s > mean_s * _NOMINAL:
+        raise InputError(f"{said}; the ideal step cannot be slower than the real one")
+    ledger.notes.append(f"{said}, so their mean stands in for it.")
+
+
+def _total(ledger: Ledger, kept: Books) -> None:
+    allocations = ledger.run.allocations
+    on_gpus = all(allocation.gpus for allocation in allocations)
+    sizes = [allocation.gpus if on_gpus else allocation.nodes for allocation in allocations]
+    seconds, held = dict.fromkeys(Part, 0.0), dict.fromkeys(Part, 0.0)
+    spare_s = 0.0
+    for (index, part), spent_s in kept.seconds.items():
+        seconds[part] += spent_s
+        if index is not None:
+            allocation, size = allocations[index], sizes[index] or 1
+            idle = min(allocation.spares / (allocation.nodes or math.inf), 1.0)
+            held[part] += spent_s * size * (1 - idle)
+            spare_s += spent_s * size * idle
+    ledger.seconds = dict(seconds)
+    if all(sizes):
+        ledger.unit = "GPU" if on_gpus else "node"
+        ledger.hours = {part: held_s / 3600 for part, held_s in held.items()}
+        ledger.spare_hours = spare_s / 3600
+    # A size that is unknown throughout cancels out of the ratio.
+    if (all(sizes) or not any(sizes)) and (allocated_s := sum(held.values()) + spare_s):
+        ledger.allocated_goodput = held[Part.USEFUL] / allocated_s
+
+
+def _label_unknowns(ledger: Ledger, generations: list[Generation], *, certain: bool) -> None:
+    run = ledger.run
+    for part in OPAQUE:
+        blind = [part in generation.blind for generation in generations] or [True]
+        if part in (Part.USEFUL, Part.SLOWDOWN) and ledger.ideal_step_s is None:
+            blind.append(any(generation.blind for generation in generations))
+            blind = [True] if blind[-1] else blind
+        if all(blind) and not ledger.seconds[part]:
+            ledger.seconds[part] = ledger.hours[part] = None
+        elif any(blind):
+            ledger.bounds[part] = AT_LEAST
+    if ledger.seconds[Part.USEFUL] is None:
+        ledger.allocated_goodput = None
+    elif not certain:
+        ledger.bounds[Part.USEFUL] = AT_MOST
+        ledger.notes.append("No save is logged, so every step seen counts as retained.")
+    if not run.dated and len(run.allocations) > 1:
+        ledger.seconds[Part.REQUEUE] = ledger.hours[Part.REQUEUE] = None
+    if not run.supervised and any(allocation.state is None for allocation in run.allocations):
+        ledger.bounds["wall_s"] = AT_LEAST
+    if run.status is Status.OPEN and ledger.steps.retained is not None:
+        ledger.notes.append("No source shows the end of the run; the ledger stops where they do.")
+
+
+def _steps(run: Run, generations: list[Generation], line: lineage.Lineage) -> Steps:
+    firsts = [g.first_step for g in generations if g.first_step is not None]
+    done = retained = 0
+    last = None
+    for generation, kept_to in zip(generations, line.kept_to, strict=True):
+        if generation.start_step is not None:
+            last = generation.last_step if generation.first_step is not None else last
+            done += max(generation.last_step or 0, kept_to or 0, generation.start_step)
+            done -= generation.start_step
+            retained += 0 if kept_to is None else kept_to - generation.start_step
+    if all(generation.start_step is None for generation in generations):
+        return Steps()
+    return Steps(
+        first=firsts[0] if firsts else None,
+        last=last,
+        recoverable=line.recoverable,
+        retained=retained,
+        discarded=done - retained if line.certain or done > retained else None,
+        median_s=median_step_s(run),
+        unit=run.step_unit,
+    )
+
+
+def _checkpoints(generations: list[Generation], saves: list[Save]) -> Checkpoints:
+    if not saves and all(generation.blind == OPAQUE for generation in generations):
+        return Checkpoints()
+    ends_known = all(save.committed is not None for save in saves)
+    return Checkpoints(
+        started=len(saves),
+        committed=sum(bool(save.committed) for save in saves) if ends_known else None,
+        blocking_s=_mean(save.blocking_s for save in saves),
+        lag_s=_mean(save.lag_s for save in saves),
+    )
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _queue_s(run: Run) -> float | None:
+    first = run.allocations[0]
+    if first.start is None or first.submitted_at is None or first.start < first.submitted_at:
+        return None
+    return first.start - first.submitted_at
+
+
+def _background_s(run: Run, saves: list[Save]) -> float | None:
+    written = [save.write_s for save in saves if save.write_s is not None]
+    attached = run.supervised and any(g.blind != OPAQUE for g in run.generations())
+    return math.fsum(written) if written or attached else None

@@ -1,0 +1,64 @@
+"""Which steps survive: those on the chain of checkpoints that leads to the run's final state."""
+
+from dataclasses import dataclass
+
+from keepstep.analyze.timeline import Generation, Part, Run, Status
+
+
+@dataclass(frozen=True)
+class Lineage:
+    kept_to: list[int | None]  # for each generation, its last surviving step, if it has one
+    resumed_from: list[int | None]  # for each generation, where the run went on from after it
+    recoverable: int | None
+    certain: bool  # False if the last steps count as kept only because saves are not logged
+
+
+def trace(run: Run) -> Lineage:
+    generations = list(run.generations())
+    trained = [(i, g.start_step) for i, g in enumerate(generations) if g.start_step is not None]
+    kept_to: list[int | None] = [None] * len(generations)
+    resumed_from = kept_to.copy()
+    if not trained:
+        return Lineage(kept_to, resumed_from, None, True)
+
+    index, last = trained[-1][0], generations[trained[-1][0]]
+    recoverable, certain = _recoverable(generations, index), True
+    if run.status is not Status.INTERRUPTED:
+        final = last.last_step
+    elif recoverable is None:
+        final, certain = last.last_step, False
+    else:
+        final = recoverable
+
+    following = final if certain else None
+    for i in reversed(range(len(generations))):
+        resumed_from[i] = following
+        if generations[i].start_step is not None:
+            following = generations[i].start_step
+
+    authors = {save.name: i for i, g in enumerate(generations) for save in g.saves if save.name}
+    step, author = final or 0, None
+    for i, start_step in reversed(trained):
+        # After a rollback, the newest generation that passed a step need not be the one kept.
+        if start_step < step and (author is None or i <= author):
+            kept_to[i], step = step, start_step
+            author = authors.get(generations[i].checkpoint or "")
+        elif start_step == step and i == index:
+            author = authors.get(last.checkpoint or "")
+    return Lineage(kept_to, resumed_from, recoverable, certain)
+
+
+def _recoverable(generations: list[Generation], last: int) -> int | None:
+    """The step that a restart would begin from."""
+    generation = generations[last]
+    whole = [s for s in generation.saves if s.committed is not False and not s.quarantined]
+    if steps := [save.step for save in whole if save.step is not None]:
+        return steps[-1]
+    if Part.REWORK in generation.blind:
+        return None
+    earlier = [save for g in generations[:last] for save in g.saves if save.committed]
+    start_step = generation.start_step or 0
+    if not any(save.quarantined and save.step == start_step for save in earlier):
+        return start_step
+    sound = (save.step or 0 for save in earlier if not save.quarantined)
+    return max((step for step in sound if step <= start_step), default=0)

@@ -1,0 +1,79 @@
+"""What each interruption cost: the time to notice it, to train again, and to make up the loss."""
+
+from dataclasses import dataclass
+
+from keepstep.analyze.lineage import Lineage
+from keepstep.analyze.timeline import Generation, Run
+from keepstep.events.types import Cause
+
+
+@dataclass(frozen=True)
+class Recovery:
+    at: float | None
+    job_id: str | None
+    cause: Cause
+    planned: bool | None
+    rank: int | None
+    node: str | None
+    evidence: str
+    detect_s: float | None  # from the fault
+    resume_s: float | None  # from the detection
+    catch_up_s: float | None  # from the detection
+    discarded_steps: int | None
+
+
+def recoveries(run: Run, lineage: Lineage) -> list[Recovery]:
+    placed = [(a.job_id, generation) for a in run.allocations for generation in a.generations]
+    generations = [generation for _, generation in placed]
+    training = [(i, g) for i, g in enumerate(generations) if g.spans or g.restored_at is not None]
+    found, best, upcoming = [], 0, 0
+    for index, (job_id, generation) in enumerate(placed):
+        best = max(best, generation.last_step or 0)
+        if (interruption := generation.interruption) is None:
+            continue
+        while upcoming < len(training) and training[upcoming][0] <= index:
+            upcoming += 1
+        later = [g for _, g in training[upcoming:]]
+        at = interruption.at if interruption.at is not None else generation.ended_at
+        # Between undated logs, nothing says how long the job was away.
+        since = at if run.dated else None
+        found.append(
+            Recovery(
+                at=since,
+                job_id=job_id,
+                cause=interruption.cause,
+                planned=interruption.planned,
+                rank=interruption.rank,
+                node=interruption.node,
+                evidence=interruption.evidence,
+                detect_s=_between(interruption.fault_at, interruption.at),
+                resume_s=_between(since, _resumed_at(later[0]) if later else None),
+                catch_up_s=_between(since, _passed_at(later, best)),
+                discarded_steps=_discarded(generation, lineage.resumed_from[index]),
+            )
+        )
+    return found
+
+
+def _between(since: float | None, until: float | None) -> float | None:
+    return until - since if since is not None and until is not None and until >= since else None
+
+
+def _resumed_at(generation: Generation) -> float | None:
+    return generation.spans[0].since if generation.spans else generation.restored_at
+
+
+def _passed_at(generations: list[Generation], best: int) -> float | None:
+    """When the step after `best` was complete."""
+    for generation in generations:
+        if generation.spans and generation.spans[-1].to_step > best:
+            span = next(span for span in generation.spans if span.to_step > best)
+            share = max(best + 1 - span.from_step, 1) / span.steps
+            return span.since + (span.at - span.since) * share
+    return None
+
+
+def _discarded(generation: Generation, resumed_from: int | None) -> int | None:
+    if generation.last_step is None:
+        return None if generation.blind else 0
+    return None if resumed_from is None else max(generation.last_step - resumed_from, 0)

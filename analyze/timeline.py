@@ -1,0 +1,143 @@
+"""The one timeline that sacct, job logs and the event log all become.
+
+A run holds allocations, and an allocation holds generations: one for each time that the training
+processes were started. Instants are epoch seconds. A step number counts completed steps.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import polars as pl
+
+from keepstep.events.types import Cause
+
+
+class Part(StrEnum):
+    """What a second of wall time was spent on."""
+
+    USEFUL = "useful"
+    STARTUP = "startup"
+    RESTORE = "restore"
+    CHECKPOINT = "checkpoint"
+    REWORK = "rework"
+    HANG = "hang"
+    STRAGGLER = "straggler"
+    SLOWDOWN = "slowdown"
+    PHASES = "phases"
+    REQUEUE = "requeue"
+    UNACCOUNTED = "unaccounted"
+
+
+# All that a source is blind to when it shows only that the job held its nodes.
+OPAQUE = frozenset(Part) - {Part.REQUEUE, Part.UNACCOUNTED}
+
+
+class Status(StrEnum):
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+    OPEN = "open"  # no source shows an end
+
+
+@dataclass(slots=True)
+class Span:
+    """From `since` to `at` the run went from `from_step` to `to_step`, saves included."""
+
+    since: float
+    at: float
+    from_step: int
+    to_step: int
+    median_s: float
+    phase_s: float = 0.0
+    warm_up: bool = False
+
+    @property
+    def steps(self) -> int:
+        return self.to_step - self.from_step
+
+
+@dataclass(slots=True)
+class Save:
+    step: int | None
+    at: float | None
+    blocking_s: float | None = None
+    committed: bool | None = False  # None where the source never reports the end of a save
+    committed_at: float | None = None
+    lag_s: float | None = None
+    write_s: float | None = None
+    name: str | None = None
+    quarantined: bool = False
+
+
+@dataclass(slots=True)
+class Interruption:
+    at: float | None  # when it was noticed
+    cause: Cause
+    planned: bool | None
+    evidence: str
+    fault_at: float | None = None
+    rank: int | None = None
+    node: str | None = None
+    own_bug: bool = False
+
+
+@dataclass(slots=True)
+class Generation:
+    launched_at: float | None
+    ended_at: float | None = None
+    restore_began_at: float | None = None
+    restored_at: float | None = None
+    start_step: int | None = None  # None if it never came to train
+    checkpoint: str | None = None
+    first_step: int | None = None
+    last_step: int | None = None
+    spans: list[Span] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    loop_ended_at: float | None = None
+    interruption: Interruption | None = None
+    blind: frozenset[Part] = frozenset()  # what its source cannot show
+
+
+@dataclass(slots=True)
+class Allocation:
+    start: float | None
+    end: float | None
+    job_id: str | None = None
+    submitted_at: float | None = None
+    nodes: int | None = None  # spares included
+    gpus: int | None = None
+    spares: int = 0
+    time_limit_s: float | None = None
+    state: str | None = None  # Slurm's, if sacct gave one
+    closed: bool = False  # its own source saw it end
+    generations: list[Generation] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Run:
+    name: str
+    sources: list[str]
+    allocations: list[Allocation]
+    status: Status
+    supervised: bool = False
+    dated: bool = True  # otherwise instants count from an arbitrary origin
+    median_step_s: float | None = None
+    samples_per_step: int | None = None  # set where "steps" count samples
+    step_unit: str = "steps"
+    notes: list[str] = field(default_factory=list)
+
+    def generations(self) -> Iterator[Generation]:
+        for allocation in self.allocations:
+            yield from allocation.generations
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Runs in detail, and as a table the Slurm attempts that belong to none of them.
+
+    The table stays a table because a month of a cluster is a million rows.
+    """
+
+    runs: list[Run]
+    attempts: pl.DataFrame | None = None  # see `sacct.attempts.fold`
+    skipped_lines: int = 0

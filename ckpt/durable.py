@@ -28,3 +28,11 @@ def explain(error: OSError, path: Path | str) -> str:
     """The file and the cause, without Python's `[Errno 28]`."""
     where = error.filename if isinstance(error.filename, str) else path
     return f"{where}: {error.strerror or error}"
+
+
+def post_private(path: Path, data: bytes) -> None:
+    """Replaces the file in one move, with one that only this user can read."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    write_new(draft, data, 0o600)
+    draft.replace(path)

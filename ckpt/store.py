@@ -3,7 +3,6 @@
 import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ import msgspec
 
 from keepstep.ckpt import durable, manifest
 from keepstep.ckpt.journal import Head, Journal, Record
-from keepstep.config.policy import Policy
+from keepstep.ckpt.serial import Serial
+from keepstep.config.policy import Interval, Policy
 from keepstep.errors import CheckpointError, DamagedError, FencedError, InputError
 from keepstep.events import log
 from keepstep.events.types import Outcome, Steps
@@ -23,9 +23,10 @@ from keepstep.wire.messages import Checkpoint
 
 class Store:
     def __init__(self, run: Path, policy: Policy, warn: Callable[[str], None]) -> None:
-        self.run, self._policy, self._warn = run, policy, warn
+        self.run, self._warn = run, warn
+        self._keep, self._keep_every = policy.keep, policy.keep_every
         self._journal = Journal(run)
-        self._janitor = ThreadPoolExecutor(1)  # deleting can take minutes, and nothing waits for it
+        self._janitor = Serial()  # deleting can take minutes, and nothing waits for it
 
     def open(self, job_id: str | None = None, requeues: int = 0) -> tuple[Claimed, Memory]:
         """Takes the run over, and recalls what earlier allocations learnt."""
@@ -49,6 +50,10 @@ class Store:
                 f"cannot use the run's folder: {durable.explain(error, self.run)}"
             ) from None
         return self._claimed(record), record.memory
+
+    def keep_also(self, keep: int, keep_every: Interval | None) -> None:
+        """What the trainer's own code asks to keep holds under a supervisor too."""
+        self._keep, self._keep_every = max(self._keep, keep), self._keep_every or keep_every
 
     def perform(self, action: actions.StoreAction, answer: Callable[[Fact], None]) -> None:
         try:
@@ -86,7 +91,8 @@ class Store:
             pass
         except OSError as error:
             self._warn(f"could not record the end of the run: {durable.explain(error, self.run)}")
-        self._janitor.shutdown(wait=end.outcome is not Outcome.REQUEUED)  # the next one sweeps
+        if end.outcome is not Outcome.REQUEUED:  # or else the next allocation sweeps
+            self._janitor.finish().result()
 
     def _claim(self, memory: Memory) -> Claimed:
         fields = {"generation": self._journal.record.generation + 1, "memory": memory}
@@ -137,9 +143,9 @@ class Store:
 
     def _retire(self) -> None:
         def kept(head: Head) -> dict[str, Any]:
-            record, policy = head.record, self._policy
+            record = head.record
             return {
-                "live": tuple(retention.retained(record.live, policy.keep, policy.keep_every)),
+                "live": tuple(retention.retained(record.live, self._keep, self._keep_every)),
                 "quarantined": tuple(retention.retained_in_quarantine(record.quarantined)),
             }
 

@@ -1,5 +1,7 @@
 """Every use of torch's private names, so that a new torch can break only this file."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,6 +73,18 @@ def rebuild_buckets(ddp: Any, order: list[int]) -> None:
         parameter.grad = gradient
     if ddp.reducer._rebuild_buckets():
         ddp._has_rebuilt_buckets = True
+
+
+def after_worker_sets_handlers(call: Callable[[], None]) -> None:
+    """In a freshly forked process: `call` runs if it turns out to be a DataLoader's worker."""
+    module: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
+    if original := getattr(module, "_set_worker_signal_handlers", None):
+
+        def set_handlers() -> None:
+            original()
+            call()
+
+        module._set_worker_signal_handlers = set_handlers
 
 
 def uncompiled(module: Any) -> Any:

@@ -83,4 +83,5 @@ class End:
 
 
 StoreAction = Claim | Prepare | Commit | Quarantine | Discard
-Action = Tell | Log | StoreAction | Launch | Clear | End
+HostAction = Launch | Clear
+Action = Tell | Log | StoreAction | HostAction | End

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 import msgspec
 
+STOPPED_EXIT = 75  # a rank's exit code after the last save of a requested stop
+
 
 class Checkpoint(msgspec.Struct, frozen=True):
     """A checkpoint, as the journal names it."""
@@ -51,6 +53,8 @@ class Join(FromRank, frozen=True):
     node: str
     paced: bool  # passes step boundaries by grant; a `Checkpointer` does not
     meter_fd: int = -1
+    keep: int = 0
+    keep_every: tuple[float | None, int | None] | None = None  # seconds, or steps
 
 
 class AskRestore(FromRank, frozen=True):
@@ -75,6 +79,8 @@ class Progress(FromRank, frozen=True):
     busy_s: float = 0.0  # in steps, without phases, saves and waits
     wait_s: float = 0.0
     longest_s: float = 0.0  # the longest step after the first
+    work_s: float = 0.0  # the rank's own time before the collective, in the steps that show it
+    timed_steps: int = 0
 
 
 class PhaseBegan(FromRank, frozen=True):

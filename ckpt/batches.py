@@ -1,0 +1,130 @@
+"""The epoch and the place within it, for loaders that cannot save their own."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from keepstep.ckpt.narration import warn
+from keepstep.ckpt.stateful import Generator, GlobalRandom, Stateful, has_state_dict, loader_parts
+from keepstep.errors import InputError, MismatchError
+
+Phase = Callable[[str], contextlib.AbstractContextManager[None]]
+
+
+class Positions:
+    """One place for each loader that the run has looped over, in order."""
+
+    def __init__(self) -> None:
+        self._places: list[dict[str, Any]] = []
+        self._number = -1
+        self._loader: Any = None
+        self._own: list[Generator] = []  # the loader's generators, which the user did not give us
+        self._holds_state = False
+        self._iterated = False
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        if self._loader is not None:
+            place = self._places[self._number]
+            if "generators" not in place or self._iterated:
+                place["generators"] = [generator.state() for generator in self._own]
+            if self._holds_state and self._iterated:
+                place["loader"] = self._loader.state_dict()
+        return self._places
+
+    def load_state_dict(self, places: list[dict[str, Any]]) -> None:
+        self._places = places
+
+    @property
+    def epoch(self) -> int | None:
+        return self._places[self._number]["epoch"] if self._number >= 0 else None
+
+    def batches(
+        self, loader: Iterable[Any], epochs: int | None, known: list[Stateful], phase: Phase
+    ) -> Iterator[Any]:
+        """Takes a batch only when asked for one, and counts it as taken."""
+        place = self._select(loader, known)
+        shared = [stateful for stateful in known if isinstance(stateful, Generator)]
+        while epochs is None or place["epoch"] < epochs:
+            for part in loader_parts(loader):
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(place["epoch"])
+            fresh = place["taken"] == 0
+            for batch in self._begin(place, shared, phase):
+                place["taken"] += 1
+                yield batch
+            if fresh and place["taken"] == 0:
+                raise InputError(
+                    f"the loader gave no batch in epoch {place['epoch']}. It is empty, or it is "
+                    "an iterator, which can be read only once"
+                )
+            place.update(epoch=place["epoch"] + 1, taken=0, began=None)
+
+    def _select(self, loader: Any, known: list[Stateful]) -> dict[str, Any]:
+        if loader is not self._loader:
+            self.state_dict()
+            self._number, self._loader, self._iterated = self._number + 1, loader, False
+            given = {id(stateful.value) for stateful in known}
+            held = (v for part in loader_parts(loader) for v in getattr(part, "__dict__", {}).values())
+            found = {id(v): g for v in held if id(v) not in given and (g := Generator.of(v))}
+            self._own = list(found.values())
+            self._holds_state = has_state_dict(loader) and id(loader) not in given
+            if self._number == len(self._places):
+                self._places.append({"epoch": 0, "taken": 0, "began": None})
+            place = self._places[self._number]
+            for generator, state in zip(self._own, place.get("generators", ()), strict=False):
+                generator.load(state)
+        return self._places[self._number]
+
+    def _begin(self, place: dict[str, Any], shared: list[Generator], phase: Phase) -> Iterator[Any]:
+        """The epoch's iterator, just as an undisturbed run would have it now."""
+        loader, generators = self._loader, shared + self._own
+        resuming, self._iterated = not self._iterated and (place["epoch"] or place["taken"]), True
+        if resuming and has_state_dict(loader):
+            with _unchanged(shared):
+                if self._holds_state and "loader" in place:
+                    loader.load_state_dict(place["loader"])
+                iterator = iter(loader)
+            if place["taken"]:
+                return iterator
+            return iter(loader)
+        if resuming and getattr(loader, "persistent_workers", False):
+            warn(
+                "persistent workers keep their random state from epoch to epoch, and it cannot "
+                "be restored. The order of batches is exact; random transforms are not",
+                once=True,
+            )
+            if place["epoch"]:  # only the first iterator draws a seed for them
+                with _unchanged(generators):
+                    iter(loader)
+        if not place["taken"]:
+            place["began"] = None if has_state_dict(loader) else _remember(generators)
+            return iter(loader)
+        with _unchanged(generators), phase("replay"):
+            if place["began"]:
+                _recall(generators, place["began"])
+            iterator = iter(loader)
+            skipped = sum(1 for _ in itertools.islice(iterator, place["taken"]))
+        if skipped < place["taken"]:
+            raise MismatchError(
+                f"the checkpoint was saved after batch {place['taken']:,} of its epoch, "
+                f"and the loader now ends after {skipped:,}"
+            )
+        return iterator
+
+
+def _remember(generators: list[Generator]) -> list[Any]:
+    return [GlobalRandom().state_dict(), *(generator.state() for generator in generators)]
+
+
+def _recall(generators: list[Generator], states: list[Any]) -> None:
+    GlobalRandom().load_state_dict(states[0])
+    for generator, state in zip(generators, states[1:], strict=False):
+        generator.load(state)
+
+
+@contextlib.contextmanager
+def _unchanged(generators: list[Generator]) -> Iterator[None]:
+    states = _remember(generators)
+    yield
+    _recall(generators, states)

@@ -1,0 +1,117 @@
+"""Runs a coordinator for real: facts go in as they happen, and its actions are carried out.
+
+The supervisor has one, and so has rank 0 when there is no supervisor. No file is touched on the
+event loop, so a slow file system delays no grant and no deadline.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from keepstep.ckpt import durable, narration
+from keepstep.ckpt.serial import Serial
+from keepstep.ckpt.store import Store
+from keepstep.config.policy import Interval, Policy
+from keepstep.events import log
+from keepstep.events.types import Event
+from keepstep.rules import actions, facts
+from keepstep.rules.coordinator import Allocation, Coordinator
+from keepstep.rules.memory import Memory
+from keepstep.wire import frames
+from keepstep.wire import messages as wire
+from keepstep.wire.streams import Peer
+
+_BEAT_S = 0.1
+_STALL_S = 1.0
+_CLOSE_S = 120.0
+
+
+class Hub:
+    def __init__(
+        self,
+        store: Store,
+        policy: Policy,
+        allocation: Allocation,
+        opened: tuple[facts.Claimed, Memory],
+        on_action: Callable[[actions.HostAction], None],
+    ) -> None:
+        self._store, self._on_action = store, on_action
+        self._loop = asyncio.get_running_loop()
+        self._epoch_s = time.time() - time.monotonic()
+        self.coordinator = Coordinator(policy, allocation, *opened, self.now_s())
+        self.peers: set[Peer] = set()
+        self._storage, self._scribe = Serial(), Serial()
+        self._end: asyncio.Future[actions.End] = self._loop.create_future()
+
+    def now_s(self) -> float:
+        """Reads like the wall clock, but never jumps."""
+        return self._epoch_s + time.monotonic()
+
+    def tell(self, fact: facts.Fact) -> None:
+        if isinstance(fact, wire.Join) and fact.rank == 0:
+            every = Interval(*fact.keep_every) if fact.keep_every else None
+            self._storage.submit(self._store.keep_also, fact.keep, every)
+        try:
+            for action in self.coordinator.handle(fact, self.now_s()):
+                self._perform(action)
+        except Exception as error:  # asyncio would only log it, and the run would hang
+            self._fail(error)
+
+    def broadcast(self, message: wire.Message) -> None:
+        frame = frames.encode([message])
+        for peer in self.peers:
+            peer.send_frame(frame)
+
+    def log(self, event: Event) -> None:
+        self._scribe.submit(self._write, event).add_done_callback(self._check)
+
+    async def run(self) -> actions.End:
+        while not self._end.done():
+            began_s, due_s = self.now_s(), self.coordinator.next_deadline_s()
+            wait_s = _BEAT_S if due_s is None else min(_BEAT_S, max(0.0, due_s - began_s))
+            await asyncio.wait([self._end], timeout=wait_s)
+            if (late_s := self.now_s() - began_s - wait_s) > _STALL_S:
+                self.tell(facts.Stalled(late_s))  # and go round again, to drain the sockets
+            elif due_s is not None and self.now_s() >= due_s:
+                self.tell(facts.Tick())
+        end = self._end.result()
+        self._storage.submit(self._store.close, end)
+        closing = [asyncio.wrap_future(work.finish()) for work in (self._storage, self._scribe)]
+        await asyncio.wait(closing, timeout=_CLOSE_S)
+        return end
+
+    def _perform(self, action: actions.Action) -> None:
+        if isinstance(action, actions.Tell):
+            self.broadcast(action.order)
+        elif isinstance(action, actions.Log):
+            self.log(action.event)
+        elif isinstance(action, actions.End):
+            self._end.set_result(action)
+        elif isinstance(action, actions.StoreAction):
+            work = self._storage.submit(self._store.perform, action, self._answer)
+            work.add_done_callback(self._check)
+        else:
+            self._on_action(action)
+
+    def _answer(self, fact: facts.Fact) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.tell, fact)
+
+    def _write(self, event: Event) -> None:
+        try:
+            log.append(self._store.run, event)
+        except OSError as error:
+            reason = durable.explain(error, self._store.run / "events")
+            narration.warn(f"the event log will have gaps: {reason}", once=True)
+        narration.narrate(event)
+
+    def _check(self, work: Future[Any]) -> None:
+        if error := work.exception():
+            self._loop.call_soon_threadsafe(self._fail, error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._end.done():
+            self._end.set_exception(error)

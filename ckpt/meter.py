@@ -1,0 +1,82 @@
+"""A rank's count of its steps and times, on a page that outlives it.
+
+Quick steps are not each reported. When a rank dies or stalls, its agent reads the page, and so
+learns the exact step.
+"""
+
+import mmap
+import os
+import struct
+import time
+
+from keepstep.wire.messages import Progress
+
+_PAGE = struct.Struct("qdddddq")
+_NAME = "keepstep-meter"
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.fd = os.memfd_create(_NAME)
+        os.ftruncate(self.fd, _PAGE.size)
+        self._page = mmap.mmap(self.fd, _PAGE.size)
+        self.step = self._first_step = self._timed_steps = 0
+        self._busy_s = self._longest_s = self._work_s = self.wait_s = 0.0
+        self._own_s: float | None = None
+        self.began_at = time.monotonic()  # of this step; moved on by the time in phases
+
+    def start(self, step: int) -> None:
+        self.step, self._first_step, self.began_at = step, step + 1, time.monotonic()
+
+    def work_done(self) -> None:
+        self._own_s = time.monotonic() - self.began_at
+
+    def step_done(self) -> float:
+        """Returns the time, so that the caller need not ask again."""
+        now = time.monotonic()
+        took_s, self.began_at = now - self.began_at, now
+        self.step += 1
+        self._busy_s += took_s
+        if self.step > self._first_step:  # the first one warms up
+            self._longest_s = max(self._longest_s, took_s)
+            if self._own_s is not None:
+                self._work_s += self._own_s
+                self._timed_steps += 1
+        self._own_s = None
+        _PAGE.pack_into(
+            self._page,
+            0,
+            self.step,
+            now,
+            self._busy_s,
+            self.wait_s,
+            self._longest_s,
+            self._work_s,
+            self._timed_steps,
+        )
+        return now
+
+    def progress(self, generation: int, rank: int) -> Progress:
+        return _progress(self._page[:], generation, rank)
+
+    def close(self) -> None:
+        self._page.close()
+        os.close(self.fd)
+
+
+def open_page(pid: int, fd: int) -> int | None:
+    """Another process's page. None where /proc does not show it, as from some containers."""
+    path = f"/proc/{pid}/fd/{fd}"
+    try:
+        return os.open(path, os.O_RDONLY) if _NAME in os.readlink(path) else None
+    except OSError:
+        return None
+
+
+def read_page(fd: int, generation: int, rank: int) -> Progress:
+    return _progress(os.pread(fd, _PAGE.size, 0), generation, rank)
+
+
+def _progress(page: bytes, generation: int, rank: int) -> Progress:
+    step, at, *sums = _PAGE.unpack(page)
+    return Progress(generation, rank, step, time.monotonic() - at, *sums)

@@ -1,0 +1,287 @@
+"""`attach`, and the `Run` that a training loop talks to."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from keepstep.ckpt import process, settings
+from keepstep.ckpt.batches import Positions
+from keepstep.ckpt.load import Labels
+from keepstep.ckpt.narration import warn
+from keepstep.ckpt.session import Session, refusing_bad_arguments
+from keepstep.ckpt.tree import State
+from keepstep.ckpt.witness import Witness
+from keepstep.ckpt.world import supervisor_run
+from keepstep.config.policy import MIN_KEEP, Interval, Policy
+from keepstep.errors import InputError, KeepstepError, RunError
+from keepstep.wire import messages as wire
+
+_Batch = TypeVar("_Batch")
+_REPORT_S = 0.1
+_NO_BATCH: Any = object()
+
+
+def attach(
+    state: Mapping[str, Any] | None = None,
+    replicated: Mapping[str, Any] | None = None,
+    directory: settings.Directory | None = None,
+    comm: Any = None,
+    *,
+    code_version: str | None = None,
+    lineage: Mapping[str, object] | None = None,
+    allow_code_change: bool = False,
+    find_replicas: bool = True,
+    interval: str | float | None = None,
+    keep: int = MIN_KEEP,
+    keep_every: str | float | None = None,
+) -> "Run":
+    """Joins this process to its run. Entering the result restores the state in place.
+
+    `state` belongs to this rank. `replicated` is equal on all ranks, and is stored once.
+    `directory` and `interval` are for runs with no supervisor, whose flags say the same.
+    """
+    supervised = supervisor_run()
+    with refusing_bad_arguments(supervised=supervised is not None):
+        folder = None if directory is None else settings.folder(directory)
+        if not (folder or supervised):
+            raise InputError(
+                "attach does not know where to save: pass directory=..., "
+                "or start the command with `keepstep run --dir RUN -- ...`"
+            )
+        positions = Positions()
+        held = State(state, replicated, own={"batches": positions}, find_replicas=find_replicas)
+        labels = settings.labels(code_version, lineage, allow_code_change)
+        policy = settings.policy(interval, keep, keep_every)
+    return Run(folder, held, positions, labels, policy, comm)
+
+
+class Run:
+    """Made by `attach`."""
+
+    def __init__(
+        self,
+        folder: Path | None,
+        state: State,
+        positions: Positions,
+        labels: Labels,
+        policy: Policy,
+        comm: Any,
+    ) -> None:
+        self._folder, self._state, self._positions = folder, state, positions
+        self._labels, self._policy, self._comm = labels, policy, comm
+        self._entered: Session | None = None
+        self._active = self._in_step = self._save_now = self._prepared = False
+        self._stop: SystemExit | None = None
+        self._report_at = 0.0
+        self._phases: list[str] = []
+        self.resumed_from: int | None = None
+        """The step of the restored checkpoint, or None if the run started afresh."""
+
+    @property
+    def step(self) -> int:
+        """How many steps are complete."""
+        return self._session.meter.step
+
+    @property
+    def rank(self) -> int:
+        return self._session.world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._session.world.size
+
+    @property
+    def generation(self) -> int:
+        """1 for the run's first start, and one more for each restart."""
+        return self._session.world.generation
+
+    @property
+    def replaying(self) -> bool:
+        """True in a step that an earlier generation had completed."""
+        return self.step < self._session.best_step
+
+    @property
+    def epoch(self) -> int | None:
+        """The epoch of `batches`, from 0. None before it is called."""
+        return self._positions.epoch
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Yields the numbers of the steps that remain, up to `total` - 1."""
+        total = settings.whole("total", total)
+        self._close_broken_step()
+        while self.step < total:
+            yield from self._one_step(self.step)
+
+    def batches(
+        self, loader: Iterable[_Batch], *, steps: int | None = None, epochs: int | None = None
+    ) -> Iterator[tuple[int, _Batch]]:
+        """Yields `(step, batch)` until the run has `steps` steps or the loader `epochs` epochs."""
+        if steps is None and epochs is None:
+            raise InputError("run.batches needs steps=... or epochs=..., or both")
+        total = math.inf if steps is None else settings.whole("steps", steps)
+        epochs = None if epochs is None else settings.whole("epochs", epochs)
+        self._close_broken_step()
+        source = self._positions.batches(loader, epochs, self._state.objects, self.phase)
+        while self.step < total and (batch := next(source, _NO_BATCH)) is not _NO_BATCH:
+            yield from self._one_step((self.step, batch))
+
+    def step_done(self) -> None:
+        """Ends a step of one's own loop. The state must be whole here, since it may be saved."""
+        if self._in_step:
+            raise InputError("run.steps and run.batches end each step, so do not call step_done")
+        session = self._live_session()
+        link, meter = session.link, session.meter
+        now, step = meter.step_done(), meter.step
+        if now >= self._report_at or session.reported_step < link.renew_at <= step:
+            self._report_at = now + _REPORT_S
+            session.report()
+        if step > link.through_step:
+            session.report()
+            link.wait(lambda: link.through_step >= step)
+            meter.began_at = time.monotonic()
+            meter.wait_s += meter.began_at - now
+        if step in link.saves or self._save_now:
+            self._save(step)
+        elif not self._prepared:  # only now does the optimizer have its state
+            self._prepared = True
+            with contextlib.suppress(KeepstepError, OSError):  # the first save will say so
+                session.saver.prepare(stepped=True)
+            meter.began_at = time.monotonic()
+
+    def work_done(self) -> None:
+        """Marks where this rank's own work ends, and its waiting for the others begins."""
+        self._session.meter.work_done()
+
+    def save(self) -> None:
+        """Saves at the end of this step. All ranks must call it."""
+        self._live_session()
+        self._save_now = True
+
+    def save_soon(self) -> None:
+        """Has all ranks save within a few steps. Any one rank may call it."""
+        session = self._live_session()
+        session.report(wire.SaveSoon(*session.me))
+
+    @contextlib.contextmanager
+    def phase(self, name: str, deadline_s: float | None = None) -> Iterator[None]:
+        """Work that is not a step, such as an evaluation. It extends every rank's deadline."""
+        if deadline_s is not None and not deadline_s > 0:
+            raise InputError(f"deadline_s is {deadline_s!r}, and must be more than zero")
+        session, name, began_at = self._live_session(), str(name), time.monotonic()
+        if name in self._phases:
+            yield
+            return
+        limit_s = None if deadline_s is None else float(deadline_s)
+        session.report(wire.PhaseBegan(*session.me, name, limit_s))
+        self._phases.append(name)
+        try:
+            yield
+        finally:
+            self._phases.remove(name)
+            if not self._phases:
+                meter, now = session.meter, time.monotonic()
+                meter.began_at += now - max(began_at, meter.began_at)
+            session.report(wire.PhaseEnded(*session.me, name))
+
+    def __enter__(self) -> Self:
+        if self._entered:
+            raise RunError("this run has been entered already; call attach again")
+        supervised = supervisor_run()
+        folder = None if supervised else self._folder
+        session = self._entered = Session(
+            folder, self._state, self._labels, self._policy, self._comm, paced=True
+        )
+        if supervised and session.world.rank == 0:
+            if self._folder not in (None, supervised):
+                warn(f"saving to the supervisor's --dir {supervised}, not to {self._folder}")
+            if self._policy.interval != Interval():
+                warn("under a supervisor, its --interval applies and interval= does not")
+        self._sigterm = process.CatchSigterm(session.link.note_sigterm)
+        try:
+            self.resumed_from = session.restore()
+            self._witness = Witness(self._state)
+        except BaseException as error:
+            self._close(error)
+            raise
+        session.reported_step = self.resumed_from or 0
+        session.meter.start(self.resumed_from or 0)
+        self._active = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        try:
+            if error is None and self._stop is None:
+                if self._in_step and self._witness.updated():
+                    self._session.meter.step_done()
+                self._session.leave(self.step)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            self._active = False
+            self._witness.close()
+            self._close(None if self._stop else error)
+        if self._stop and error is None:
+            raise self._stop  # the loop caught it, but the code below must still not run
+
+    @property
+    def _session(self) -> Session:
+        if self._entered is None:
+            raise RunError("use the run in a with block: `with keepstep.attach(...) as run:`")
+        return self._entered
+
+    def _live_session(self) -> Session:
+        session = self._session
+        if self._stop:
+            raise self._stop
+        if not self._active:
+            raise RunError("the run's with block has ended")
+        if session.link.error:
+            raise session.link.error
+        return session
+
+    def _one_step(self, item: _Batch) -> Iterator[_Batch]:
+        self._live_session()
+        self._witness.step_begins()
+        self._in_step = True
+        yield item
+        self._in_step = False
+        self.step_done()
+
+    def _close_broken_step(self) -> None:
+        """A second loop may follow one that was left by `break`."""
+        broken, self._in_step = self._in_step, False
+        if broken and self._witness.updated():
+            self.step_done()
+
+    def _save(self, step: int) -> None:
+        session = self._session
+        session.link.saves.discard(step)
+        self._save_now, self._prepared = False, True
+        session.save(step)
+        if step == session.link.stop_at:
+            while not isinstance(session.link.next_order(), wire.Release):
+                pass
+            # Not 0, or `python train.py && python publish.py` would go on.
+            supervised = session.world.supervised
+            self._stop = SystemExit(wire.STOPPED_EXIT if supervised else 128 + signal.SIGTERM)
+            raise self._stop
+        session.meter.began_at = time.monotonic()
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            self._session.close(error)
+        finally:
+            self._sigterm.undo()
+        if self._sigterm.caught and not self._stop and not self._session.world.supervised:
+            signal.raise_signal(signal.SIGTERM)  # it came too early or too late for a last save

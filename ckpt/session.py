@@ -1,0 +1,180 @@
+"""One rank's side of the protocol, which `Run` and `Checkpointer` share."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from keepstep.ckpt import durable, process
+from keepstep.ckpt import world as worlds
+from keepstep.ckpt.link import Link
+from keepstep.ckpt.load import Labels, Loaded
+from keepstep.ckpt.meter import Meter
+from keepstep.ckpt.saver import Saver
+from keepstep.ckpt.tree import State
+from keepstep.config.policy import Policy
+from keepstep.errors import DamagedError, InputError, KeepstepError, MismatchError, RunError
+from keepstep.wire import frames
+from keepstep.wire import messages as wire
+from keepstep.wire.messages import Problem
+
+_LAST_WRITE_S = 60.0  # how long a failing rank lets the save in flight go on
+_HOST_END_S = 150.0
+_MAX_ERROR_CHARS = 500
+
+
+class Session:
+    _has_joined_supervisor = False
+
+    def __init__(
+        self,
+        run: Path | None,
+        state: State,
+        labels: Labels,
+        policy: Policy,
+        comm: Any,
+        *,
+        paced: bool,
+    ) -> None:
+        """Without a folder of its own, it belongs to the supervisor's run."""
+        if run is not None:
+            self.world = world = worlds.meet(run, policy, comm)
+        elif Session._has_joined_supervisor:
+            raise RunError("under a supervisor, a process can attach only once")
+        else:
+            self.world = world = worlds.join_supervisor()
+            Session._has_joined_supervisor = True
+        self._state, self._labels = state, labels
+        self.me = (world.generation, world.rank)
+        self.meter = Meter()
+        self.saver = Saver(world, state, labels, lambda receipt: self.link.send(receipt))
+        self.link: Link = Link(world, self.saver.start_write)
+        self.best_step = self.reported_step = 0
+        self._closed = False
+        process.disown_in_children(self)
+        if world.supervised:
+            process.on_uncaught(self._died)
+            process.on_exit(lambda: self.link.send(wire.Exiting(*self.me)))
+            with self._refusing():
+                worlds.check_launch(world, comm)
+        every = policy.keep_every
+        keep_every = (every.seconds, every.steps) if every else None
+        node = worlds.node_name()
+        self.link.send(wire.Join(*self.me, node, paced, self.meter.fd, policy.keep, keep_every))
+
+    def report(self, *messages: wire.Message) -> None:
+        """Any steps not yet reported go first, so that the coordinator sees things in order."""
+        if self.meter.step > self.reported_step:
+            self.reported_step = self.meter.step
+            messages = (self.meter.progress(*self.me), *messages)
+        if messages:
+            self.link.send(*messages)
+
+    def restore(self) -> int | None:
+        link, loaded = self.link, None
+        link.send(wire.AskRestore(*self.me))
+        while isinstance(order := link.next_order(), wire.Verify):
+            loaded = None  # frees the last one's arrays first
+            loaded = self._verify(order.checkpoint)
+        assert isinstance(order, wire.Resume)
+        if order.step is not None:
+            assert loaded is not None
+            with self._refusing():
+                loaded.apply()
+        self.best_step, grants = order.best_step, link.grants
+        link.send(wire.Ready(*self.me))
+        link.wait(lambda: link.grants > grants)
+        return order.step
+
+    def save(self, step: int) -> None:
+        began_at, link = time.monotonic(), self.link
+        self.report(wire.Saving(*self.me))
+        link.wait(lambda: not link.saving)
+        snapshot = self.saver.snapshot(step, began_at)
+        link.saving = True
+        link.send(snapshot)
+
+    def leave(self, step: int) -> None:
+        """Returns once all ranks have left, and nothing remains to be saved."""
+        self.report(wire.LeftLoop(*self.me, step))
+        while isinstance(self.link.next_order(), wire.FinalSave):
+            self.save(step)
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        link, world = self.link, self.world
+        failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        if failed and error is not link.error:
+            self.report(wire.Raised(*self.me, _describe(error)))
+        else:
+            self.report()
+        try:
+            if not isinstance(error, KeyboardInterrupt):
+                with contextlib.suppress(KeepstepError):
+                    link.wait(lambda: not link.saving, _LAST_WRITE_S)
+        finally:
+            self.saver.close()
+            if not world.supervised:  # there, the link stays to tell how the process ends
+                link.send(wire.Exited(*self.me, worlds.node_name(), int(failed)))
+                if world.host:
+                    world.host.wait(_HOST_END_S)
+                link.close()
+                self.meter.close()
+
+    def disown(self) -> None:
+        self._closed = True
+        self.link.disown()
+        self.saver.disown()
+
+    def _verify(self, checkpoint: wire.Checkpoint) -> Loaded | None:
+        world, loaded, problem, reason = self.world, None, None, ""
+        try:
+            loaded = Loaded(
+                world.run, checkpoint, self._state, self._labels, world.rank, world.size
+            )
+        except DamagedError as error:
+            problem, reason = Problem.DAMAGED, str(error)
+        except MismatchError as error:
+            problem, reason = Problem.MISMATCH, str(error)
+        except OSError as error:
+            problem = Problem.STORAGE
+            reason = f"rank {world.rank} cannot read {durable.explain(error, world.run)}"
+        self.link.send(wire.Verified(*self.me, checkpoint.name, problem, reason))
+        return loaded
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, MismatchError) as error:
+            self.link.send(wire.Refused(*self.me, str(error)))
+            raise
+
+    def _died(self, error: BaseException) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        self.link.send(wire.Raised(*self.me, _describe(error), fatal=True))
+
+
+@contextlib.contextmanager
+def refusing_bad_arguments(*, supervised: bool) -> Iterator[None]:
+    """A restart would fail in the same way, so the supervisor is told not to try."""
+    try:
+        yield
+    except InputError as error:
+        if supervised:
+            world = worlds.join_supervisor()
+            with world.socket:
+                refused = wire.Refused(world.generation, world.rank, str(error))
+                world.socket.sendall(frames.encode([refused]))
+        raise
+
+
+def _describe(error: BaseException | None) -> str:
+    first_line = str(error).strip().partition("\n")[0][:_MAX_ERROR_CHARS]
+    text = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,57 @@
+"""Did the step that a `break` cut short make its update? The checkpoint's number depends on it."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from keepstep.ckpt.tree import Capture, State
+
+_ARRAYS = 3
+_ELEMENTS = 32
+
+
+class Witness:
+    """Asks the optimizers. With none, it looks at a few elements of the largest arrays."""
+
+    def __init__(self, state: State) -> None:
+        torch = sys.modules.get("torch")
+        values = [stateful.value for stateful in state.objects]
+        optimizers = [v for v in values if torch and isinstance(v, torch.optim.Optimizer)]
+        self._hooks = [optimizer.register_step_post_hook(self._count) for optimizer in optimizers]
+        self._views = [] if optimizers else _views(Capture(state, saving=False))
+        self._updates = 0
+        self._seen: object = None
+        self._trusted = False
+
+    def step_begins(self) -> None:
+        seen = self._look()
+        # Arrays that are replaced each step, and not changed in place, show nothing.
+        self._trusted = self._trusted or (self._seen is not None and seen != self._seen)
+        self._seen = seen
+
+    def updated(self) -> bool:
+        """Without evidence either way, a `break` is taken to come at the end of its step."""
+        return self._look() != self._seen or not (self._trusted or self._hooks)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _look(self) -> object:
+        return [view.tobytes() for view in self._views] if self._views else self._updates
+
+    def _count(self, *_: Any) -> None:
+        self._updates += 1
+
+
+def _views(capture: Capture) -> list[Any]:
+    on_host = [array for array in capture.stored.values() if array.address]
+    views = []
+    for array in sorted(on_host, key=lambda array: -array.spec.size_bytes)[:_ARRAYS]:
+        flat = array.local.reshape(-1)
+        if not isinstance(flat, np.ndarray):
+            raw = flat.detach().view(sys.modules["torch"].uint8)
+            flat = raw.numpy().view(f"V{array.spec.itemsize}")
+        views.append(flat[:: len(flat) // _ELEMENTS | 1])
+    return views

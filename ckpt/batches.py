@@ -9,6 +9,7 @@ from keepstep.ckpt.narration import warn
 from keepstep.ckpt.stateful import Generator, GlobalRandom, Stateful, has_state_dict, loader_parts
 from keepstep.errors import InputError, MismatchError
 
+END: Any = object()
 Phase = Callable[[str], contextlib.AbstractContextManager[None]]
 
 
@@ -22,6 +23,7 @@ class Positions:
         self._own: list[Generator] = []  # the loader's generators, which the user did not give us
         self._holds_state = False
         self._iterated = False
+        self._iterator: Iterator[Any] | None = None
 
     def state_dict(self) -> list[dict[str, Any]]:
         if self._loader is not None:
@@ -43,14 +45,18 @@ class Positions:
         self, loader: Iterable[Any], epochs: int | None, known: list[Stateful], phase: Phase
     ) -> Iterator[Any]:
         """Takes a batch only when asked for one, and counts it as taken."""
-        place = self._select(loader, known)
+        place = self._select(loader, known)  # now, since a finished loop never asks
         shared = [stateful for stateful in known if isinstance(stateful, Generator)]
+        return self._batches(place, epochs, shared, phase)
+
+    def _batches(
+        self, place: dict[str, Any], epochs: int | None, shared: list[Generator], phase: Phase
+    ) -> Iterator[Any]:
         while epochs is None or place["epoch"] < epochs:
-            for part in loader_parts(loader):
-                if hasattr(part, "set_epoch"):
-                    part.set_epoch(place["epoch"])
             fresh = place["taken"] == 0
-            for batch in self._begin(place, shared, phase):
+            if self._iterator is None:
+                self._iterator = self._begin(place, shared, phase)
+            while (batch := next(self._iterator, END)) is not END:
                 place["taken"] += 1
                 yield batch
             if fresh and place["taken"] == 0:
@@ -59,13 +65,17 @@ class Positions:
                     "an iterator, which can be read only once"
                 )
             place.update(epoch=place["epoch"] + 1, taken=0, began=None)
+            self._iterator = None
 
     def _select(self, loader: Any, known: list[Stateful]) -> dict[str, Any]:
         if loader is not self._loader:
             self.state_dict()
             self._number, self._loader, self._iterated = self._number + 1, loader, False
+            self._iterator = None
             given = {id(stateful.value) for stateful in known}
-            held = (v for part in loader_parts(loader) for v in getattr(part, "__dict__", {}).values())
+            held = (
+                v for part in loader_parts(loader) for v in getattr(part, "__dict__", {}).values()
+            )
             found = {id(v): g for v in held if id(v) not in given and (g := Generator.of(v))}
             self._own = list(found.values())
             self._holds_state = has_state_dict(loader) and id(loader) not in given
@@ -78,12 +88,16 @@ class Positions:
 
     def _begin(self, place: dict[str, Any], shared: list[Generator], phase: Phase) -> Iterator[Any]:
         """The epoch's iterator, just as an undisturbed run would have it now."""
-        loader, generators = self._loader, shared + self._own
+        loader: Iterable[Any] = self._loader
+        generators = shared + self._own
+        for part in loader_parts(loader):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(place["epoch"])
         resuming, self._iterated = not self._iterated and (place["epoch"] or place["taken"]), True
         if resuming and has_state_dict(loader):
             with _unchanged(shared):
                 if self._holds_state and "loader" in place:
-                    loader.load_state_dict(place["loader"])
+                    self._loader.load_state_dict(place["loader"])
                 iterator = iter(loader)
             if place["taken"]:
                 return iterator

@@ -108,7 +108,9 @@ class Buffer:
         self._resize(len(header) + end)
         self._put(0, header)
         self._replicas = sorted(n for n, a in stored.items() if a.spec.scope is Scope.REPLICATED)
-        specs = [(name, stored[name].spec.dtype, stored[name].spec.shape) for name in self._replicas]
+        specs = [
+            (name, stored[name].spec.dtype, stored[name].spec.shape) for name in self._replicas
+        ]
         self._replicas_xxh3 = xxhash.xxh3_64_digest(msgspec.msgpack.encode(specs))
         self.layout = layout
 

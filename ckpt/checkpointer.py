@@ -53,7 +53,7 @@ class Checkpointer:
         return step
 
     def save(self, step: int) -> None:
-        """Returns once the state may change again. A failed save warns; the third in a row raises."""
+        """Returns once the state may change again. A failed save warns; three in a row raise."""
         step = settings.whole("step", step)
         if step < self._step:
             raise InputError(

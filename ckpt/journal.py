@@ -69,7 +69,7 @@ Change = Callable[[Head], dict[str, Any]]
 def read_head(run: Path) -> Head:
     folder = run / "journal"
     while True:
-        slots, void = _slots(folder), []
+        slots, void = _slots(folder), list[Path]()
         try:
             for slot in reversed(slots):
                 if record := _read(folder, slot):

@@ -1,4 +1,4 @@
-"""A rank's connection to its coordinator. A side thread listens, so orders never wait for a step."""
+"""A rank's connection to its coordinator. A side thread listens, so no order waits for a step."""
 
 import contextlib
 import os
@@ -25,8 +25,10 @@ _ERRORS = {
 
 
 class Link:
-    def __init__(self, world: World, on_write: Callable[[str], None]) -> None:
-        self._world, self._on_write = world, on_write
+    def __init__(
+        self, world: World, on_write: Callable[[str], None], on_probe: Callable[[], None]
+    ) -> None:
+        self._world, self._on_write, self._on_probe = world, on_write, on_probe
         self._channel = frames.Channel(world.socket, frames.MESSAGES)
         self._changed = threading.Condition()
         self._orders: deque[wire.RankOrder] = deque()
@@ -115,6 +117,8 @@ class Link:
             case wire.SaveEnded():
                 self.save_errors = [*self.save_errors, order.error] if order.error else []
                 self.saving = False
+            case wire.Probe():
+                self._on_probe()
             case wire.Abort():
                 self.error = _ERRORS[order.problem](order.reason)
             case _:

@@ -91,7 +91,11 @@ def _differences(index: Index, live: Layout, began: Layout) -> list[str]:
 
 def _same(one: Spec | str | None, other: Spec | str | None) -> bool:
     """A tensor may have moved to another device."""
-    if isinstance(one, Spec) and isinstance(other, Spec) and "numpy" not in (one.library, other.library):
+    if (
+        isinstance(one, Spec)
+        and isinstance(other, Spec)
+        and "numpy" not in (one.library, other.library)
+    ):
         return msgspec.structs.replace(one, library=other.library) == other
     return one == other
 

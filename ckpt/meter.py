@@ -12,24 +12,29 @@ import time
 from keepstep.wire.messages import Progress
 
 _PAGE = struct.Struct("qdddddq")
-_NAME = "keepstep-meter"
 
 
 class Meter:
     def __init__(self) -> None:
-        self.fd = os.memfd_create(_NAME)
+        self.fd = os.memfd_create("keepstep-meter")
         os.ftruncate(self.fd, _PAGE.size)
         self._page = mmap.mmap(self.fd, _PAGE.size)
         self.step = self._first_step = self._timed_steps = 0
         self._busy_s = self._longest_s = self._work_s = self.wait_s = 0.0
         self._own_s: float | None = None
+        self.idle_s = 0.0  # spent waiting for others in this step, before its own work ended
         self.began_at = time.monotonic()  # of this step; moved on by the time in phases
 
     def start(self, step: int) -> None:
         self.step, self._first_step, self.began_at = step, step + 1, time.monotonic()
 
     def work_done(self) -> None:
-        self._own_s = time.monotonic() - self.began_at
+        self._own_s = time.monotonic() - self.began_at - self.idle_s
+
+    @property
+    def worked(self) -> bool | None:
+        """Whether this step's own work is done. None if no step has ever shown it."""
+        return True if self._own_s is not None else False if self._timed_steps else None
 
     def step_done(self) -> float:
         """Returns the time, so that the caller need not ask again."""
@@ -42,7 +47,7 @@ class Meter:
             if self._own_s is not None:
                 self._work_s += self._own_s
                 self._timed_steps += 1
-        self._own_s = None
+        self._own_s, self.idle_s = None, 0.0
         _PAGE.pack_into(
             self._page,
             0,
@@ -68,7 +73,7 @@ def open_page(pid: int, fd: int) -> int | None:
     """Another process's page. None where /proc does not show it, as from some containers."""
     path = f"/proc/{pid}/fd/{fd}"
     try:
-        return os.open(path, os.O_RDONLY) if _NAME in os.readlink(path) else None
+        return os.open(path, os.O_RDONLY) if "memfd:keepstep-" in os.readlink(path) else None
     except OSError:
         return None
 

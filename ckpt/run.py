@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from keepstep.ckpt import process, settings
-from keepstep.ckpt.batches import Positions
+from keepstep.ckpt.batches import END, Positions
 from keepstep.ckpt.load import Labels
 from keepstep.ckpt.narration import warn
 from keepstep.ckpt.session import Session, refusing_bad_arguments
@@ -23,7 +23,6 @@ from keepstep.wire import messages as wire
 
 _Batch = TypeVar("_Batch")
 _REPORT_S = 0.1
-_NO_BATCH: Any = object()
 
 
 def attach(
@@ -78,7 +77,6 @@ class Run:
         self._active = self._in_step = self._save_now = self._prepared = False
         self._stop: SystemExit | None = None
         self._report_at = 0.0
-        self._phases: list[str] = []
         self.resumed_from: int | None = None
         """The step of the restored checkpoint, or None if the run started afresh."""
 
@@ -127,7 +125,7 @@ class Run:
         epochs = None if epochs is None else settings.whole("epochs", epochs)
         self._close_broken_step()
         source = self._positions.batches(loader, epochs, self._state.objects, self.phase)
-        while self.step < total and (batch := next(source, _NO_BATCH)) is not _NO_BATCH:
+        while self.step < total and (batch := next(source, END)) is not END:
             yield from self._one_step((self.step, batch))
 
     def step_done(self) -> None:
@@ -173,17 +171,17 @@ class Run:
         if deadline_s is not None and not deadline_s > 0:
             raise InputError(f"deadline_s is {deadline_s!r}, and must be more than zero")
         session, name, began_at = self._live_session(), str(name), time.monotonic()
-        if name in self._phases:
+        if name in session.phases:
             yield
             return
         limit_s = None if deadline_s is None else float(deadline_s)
         session.report(wire.PhaseBegan(*session.me, name, limit_s))
-        self._phases.append(name)
+        session.phases.append(name)
         try:
             yield
         finally:
-            self._phases.remove(name)
-            if not self._phases:
+            session.phases.remove(name)
+            if not session.phases:
                 meter, now = session.meter, time.monotonic()
                 meter.began_at += now - max(began_at, meter.began_at)
             session.report(wire.PhaseEnded(*session.me, name))
@@ -208,6 +206,8 @@ class Run:
         except BaseException as error:
             self._close(error)
             raise
+        torch_objects = self._state.torch_objects()
+        self._timers = torch_objects.timers(session.meter) if torch_objects and supervised else []
         session.reported_step = self.resumed_from or 0
         session.meter.start(self.resumed_from or 0)
         self._active = True
@@ -229,7 +229,8 @@ class Run:
             raise
         finally:
             self._active = False
-            self._witness.close()
+            for hooks in (self._witness, *self._timers):
+                hooks.close()
             self._close(None if self._stop else error)
         if self._stop and error is None:
             raise self._stop  # the loop caught it, but the code below must still not run

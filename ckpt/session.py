@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from keepstep.ckpt import durable, process
+from keepstep.ckpt import durable, preloads, probe, process
 from keepstep.ckpt import world as worlds
 from keepstep.ckpt.link import Link
 from keepstep.ckpt.load import Labels, Loaded
@@ -50,7 +50,9 @@ class Session:
         self.me = (world.generation, world.rank)
         self.meter = Meter()
         self.saver = Saver(world, state, labels, lambda receipt: self.link.send(receipt))
-        self.link: Link = Link(world, self.saver.start_write)
+        self.phases: list[str] = []
+        self._probe = probe.Probe() if world.supervised else None
+        self.link: Link = Link(world, self.saver.start_write, self._answer_probe)
         self.best_step = self.reported_step = 0
         self._closed = False
         process.disown_in_children(self)
@@ -60,9 +62,17 @@ class Session:
             with self._refusing():
                 worlds.check_launch(world, comm)
         every = policy.keep_every
-        keep_every = (every.seconds, every.steps) if every else None
-        node = worlds.node_name()
-        self.link.send(wire.Join(*self.me, node, paced, self.meter.fd, policy.keep, keep_every))
+        join = wire.Join(
+            *self.me,
+            node=worlds.node_name(),
+            paced=paced,
+            meter_fd=self.meter.fd,
+            dump_fd=self._probe.dump_fd if self._probe else -1,
+            keep=policy.keep,
+            keep_every=(every.seconds, every.steps) if every else None,
+            preloads=preloads.in_use() if world.supervised and world.rank == 0 else {},
+        )
+        self.link.send(join)
 
     def report(self, *messages: wire.Message) -> None:
         """Any steps not yet reported go first, so that the coordinator sees things in order."""
@@ -154,6 +164,23 @@ class Session:
             self.link.send(wire.Refused(*self.me, str(error)))
             raise
 
+    def _answer_probe(self) -> None:
+        if self._probe is None:
+            return
+        stack = self._probe.stack()
+        answer = wire.Probed(
+            *self.me,
+            step=self.meter.step,
+            phase=self.phases[-1] if self.phases else "",
+            collectives=probe.collectives(),
+            worked=self.meter.worked,
+            waiting=probe.is_waiting(stack),
+            ran=self._probe.ran_python(),
+            where=_printable(probe.where([(frame.filename, frame.lineno) for frame in stack])),
+            stack=_printable("".join(stack.format())),
+        )
+        self.link.send(answer)
+
     def _died(self, error: BaseException) -> None:
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
@@ -176,5 +203,8 @@ def refusing_bad_arguments(*, supervised: bool) -> Iterator[None]:
 
 def _describe(error: BaseException | None) -> str:
     first_line = str(error).strip().partition("\n")[0][:_MAX_ERROR_CHARS]
-    text = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    return _printable(f"{type(error).__name__}: {first_line}".removesuffix(": "))
+
+
+def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

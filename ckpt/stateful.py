@@ -64,7 +64,7 @@ class Generator(Stateful):
     def state(self) -> Any:
         value = self.value
         if isinstance(value, np.random.Generator | np.random.BitGenerator):
-            return getattr(value, "bit_generator", value).state
+            return self._bits().state
         if isinstance(value, np.random.RandomState):
             return value.get_state(legacy=False)
         return value.getstate() if isinstance(value, random.Random) else value.get_state()
@@ -76,7 +76,7 @@ class Generator(Stateful):
     def load(self, state: Any, extra: Any = None) -> None:
         value = self.value
         if isinstance(value, np.random.Generator | np.random.BitGenerator):
-            getattr(value, "bit_generator", value).state = state
+            self._bits().state = state
         elif isinstance(value, random.Random):
             value.setstate(state)
         else:
@@ -84,8 +84,11 @@ class Generator(Stateful):
         if extra and (seeds := self._seeds()):  # or `spawn` would repeat its children
             seeds.spawn(max(0, extra - seeds.n_children_spawned))
 
+    def _bits(self) -> Any:
+        return getattr(self.value, "bit_generator", self.value)
+
     def _seeds(self) -> np.random.SeedSequence | None:
-        seeds = getattr(getattr(self.value, "bit_generator", self.value), "seed_seq", None)
+        seeds = getattr(self._bits(), "seed_seq", None)
         return seeds if isinstance(seeds, np.random.SeedSequence) else None
 
 

@@ -183,7 +183,9 @@ class Store:
         if head.slot and not head.void:
             return ()
         pattern = f"checkpoints/g*/{manifest.FILE_NAME}"
-        paths = [p for p in sorted(self.run.glob(pattern)) if manifest.NAME.fullmatch(p.parent.name)]
+        paths = [
+            p for p in sorted(self.run.glob(pattern)) if manifest.NAME.fullmatch(p.parent.name)
+        ]
         if paths and not head.record.slot:
             raise DamagedError(
                 f"{self.run} has checkpoints, but its journal is missing or damaged. It will not "

@@ -8,6 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from keepstep.ckpt import torch_private
+from keepstep.ckpt.ddp_timer import DdpTimer
+from keepstep.ckpt.meter import Meter
 from keepstep.ckpt.narration import warn
 from keepstep.ckpt.stateful import Loader, Replicated, Stateful, has_state_dict
 from keepstep.ckpt.tensors import is_dtensor
@@ -32,6 +34,9 @@ class TorchObjects:
     def replicas(self) -> set[tuple[int, int]]:
         """The start and length of each parameter that DDP keeps equal on all ranks."""
         return {(parameter.data_ptr(), parameter.numel()) for parameter in self._replicas}
+
+    def timers(self, meter: Meter) -> list[DdpTimer]:
+        return [DdpTimer(ddp, meter) for ddp in self._wrappers.values()]
 
     def recognise(self, value: Any, name: str) -> Stateful | None:
         if isinstance(value, torch.nn.Module):

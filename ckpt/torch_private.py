@@ -87,6 +87,14 @@ def after_worker_sets_handlers(call: Callable[[], None]) -> None:
         module._set_worker_signal_handlers = set_handlers
 
 
+def collective_count() -> int | None:
+    try:
+        group: Any = torch.distributed.group.WORLD
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None
+
+
 def uncompiled(module: Any) -> Any:
     """What `torch.compile` wrapped. Its names are the same with and without compiling."""
     return module._modules.get("_orig_mod", module)

@@ -85,7 +85,9 @@ class Writer:
         try:
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "keepstep.ckpt.writer"], stdin=theirs, env=env
+                    [sys.executable, "-P", "-m", "keepstep.ckpt.writer"],
+                    stdin=theirs.fileno(),
+                    env=env,
                 )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

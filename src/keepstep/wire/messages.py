@@ -53,8 +53,10 @@ class Join(FromRank, frozen=True):
     node: str
     paced: bool  # passes step boundaries by grant; a `Checkpointer` does not
     meter_fd: int = -1
+    dump_fd: int = -1  # where it writes its stack when signalled
     keep: int = 0
     keep_every: tuple[float | None, int | None] | None = None  # seconds, or steps
+    preloads: dict[str, str] = {}  # the modules that a standby may import, with their files
 
 
 class AskRestore(FromRank, frozen=True):
@@ -131,6 +133,20 @@ class Refused(FromRank, frozen=True):
     reason: str
 
 
+class Probed(FromRank, frozen=True):
+    """Where the rank is. Its agent answers for one that cannot, and says why in `mute`."""
+
+    step: int
+    phase: str = ""
+    collectives: int | None = None
+    worked: bool | None = None  # has passed `work_done` in this step
+    waiting: bool = False  # for other ranks
+    ran: bool = False  # its training thread ran Python since the probe before
+    where: str = ""
+    stack: str = ""
+    mute: str = ""
+
+
 class Exiting(FromRank, frozen=True):
     """The user's code is over, and only the interpreter's teardown is left."""
 
@@ -161,6 +177,7 @@ RankReport = (
     | LeftLoop
     | Raised
     | Refused
+    | Probed
     | Exiting
     | Vanished
     | Exited
@@ -211,12 +228,16 @@ class Release(ToRanks, frozen=True):
     """Nothing is left to save."""
 
 
+class Probe(ToRanks, frozen=True):
+    pass
+
+
 class Abort(ToRanks, frozen=True):
     problem: Problem
     reason: str
 
 
-RankOrder = Verify | Resume | Grant | FinalSave | Write | SaveEnded | Release | Abort
+RankOrder = Verify | Resume | Grant | FinalSave | Write | SaveEnded | Release | Probe | Abort
 
 
 # ---- Between the supervisor, the agents and the keepers
@@ -241,10 +262,28 @@ class Waiting(_Control, frozen=True):
 
 
 class Go(_Control, frozen=True):
+    """To one node: its ranks, and the variables that they share."""
+
     launch: int
     generation: int
-    ranks_by_node: dict[str, list[int]]
+    ranks: list[int]
     env: dict[str, str]
+
+
+class Preload(_Control, frozen=True):
+    """Keepers of a launch that is not yet needed start standbys, with these modules imported."""
+
+    launch: int
+    modules: dict[str, str]
+    need_bytes: int = 0  # of free memory on the node, or they start none
+
+
+class Check(_Control, frozen=True):
+    pass
+
+
+class Checked(_Control, frozen=True):
+    problem: str = ""
 
 
 class Signalled(_Control, frozen=True):
@@ -266,4 +305,5 @@ class Dismiss(_Control, frozen=True):
     """The allocation is over, and the supervisor itself sees to any requeue."""
 
 
-Message = RankReport | RankOrder | Hello | Waiting | Go | Signalled | Kill | Killed | Dismiss
+Control = Hello | Waiting | Go | Preload | Check | Checked | Signalled | Kill | Killed | Dismiss
+Message = RankReport | RankOrder | Control

@@ -1,0 +1,82 @@
+"""What a rank says of itself when progress stalls. The side thread answers; training is stuck."""
+
+import _thread
+import faulthandler
+import os
+import re
+import signal
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+BEAT_SIGNAL = signal.SIGRTMIN + 9
+DUMP_SIGNAL = signal.SIGRTMIN + 10  # needs no GIL, so it works when the side thread cannot
+_MAX_FRAMES = 30
+_OURS = os.path.dirname(__file__) + os.sep
+_LIBRARY = re.compile(rf"<|{re.escape(sysconfig.get_path('stdlib'))}|.*/(site|dist)-packages/")
+_MPI_WAIT = re.compile(
+    r"\.(all(reduce|gatherv?|toall[vw]?)|barrier|bcast|reduce_scatter\w*|sendrecv)\(|"
+    r"(comm|world)\w*\.(reduce|gatherv?|scatterv?|s?send|recv|(ex)?scan)\(|"
+    r"(?-i:\.Wait(all|any|some)?\()",
+    re.IGNORECASE,
+)
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._ran = False
+        self._can_beat = threading.current_thread() is threading.main_thread()
+        if self._can_beat:
+            signal.signal(BEAT_SIGNAL, self._beat)
+        self.dump_fd = os.memfd_create("keepstep-stack")
+        faulthandler.register(DUMP_SIGNAL, self.dump_fd, all_threads=True)
+
+    def ran_python(self) -> bool:
+        """Whether the training thread has run any Python since the last call."""
+        ran, self._ran = self._ran, False
+        if self._can_beat:
+            # No real signal: no system call is cut short, and the handler runs between bytecodes.
+            _thread.interrupt_main(BEAT_SIGNAL)  # type: ignore[arg-type]
+        return ran or not self._can_beat
+
+    def stack(self) -> traceback.StackSummary:
+        frame = sys._current_frames().get(self._thread)
+        return traceback.extract_stack(frame, _MAX_FRAMES) if frame else traceback.StackSummary()
+
+    def _beat(self, number: int, frame: Any) -> None:
+        self._ran = True
+
+
+def collectives() -> int | None:
+    """How many this rank has begun in torch's default group."""
+    if "torch.distributed" not in sys.modules:
+        return None
+    from keepstep.ckpt import torch_private
+
+    return torch_private.collective_count()
+
+
+def is_waiting(stack: traceback.StackSummary) -> bool:
+    """In a collective, or at a step boundary, as far as its stack shows."""
+    if any(frame.filename == _OURS + "link.py" for frame in stack):
+        return True
+    inner = stack[-1] if stack else traceback.FrameSummary("", 0, "")
+    return "torch/distributed/" in inner.filename or bool(_MPI_WAIT.search(inner.line or ""))
+
+
+def where(frames: Sequence[tuple[str, int | None]]) -> str:
+    """The innermost line of the user's own code, or else the innermost of all."""
+    own = [f for f in frames if not (_LIBRARY.match(f[0]) or f[0].startswith(_OURS))]
+    for filename, line in (own or frames)[-1:]:
+        return f"{os.path.basename(filename)}:{line}"
+    return ""
+
+
+def where_in_dump(dump: str) -> str:
+    """faulthandler lists the oldest thread last, and its innermost frame first."""
+    frames = re.findall(r'File "(.*)", line (\d+)', dump.strip().rpartition("\n\n")[2])
+    return where([(filename, int(line)) for filename, line in reversed(frames)])

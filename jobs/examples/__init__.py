@@ -1,0 +1,1 @@
+"""Short, real trainers. Each ends by printing a digest of its state."""

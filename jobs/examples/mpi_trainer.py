@@ -1,0 +1,80 @@
+"""A small network in NumPy, trained data-parallel over MPI.
+
+keepstep run -n 4 --mpi --dir runs/mpi -- python -m keepstep.jobs.examples.mpi_trainer
+"""
+
+import argparse
+import hashlib
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import numpy.typing as npt
+from mpi4py import MPI
+
+import keepstep
+
+Floats = npt.NDArray[np.float64]
+FEATURES, HIDDEN, SAMPLES, BATCH, DROPOUT = 32, 64, 2048, 16, 0.1
+
+
+class Batches:
+    """This rank's share of the data, in a new order each epoch."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        rng = np.random.default_rng(0)
+        self.x = rng.normal(size=(SAMPLES, FEATURES))
+        self.y = np.sin(self.x @ rng.normal(size=(FEATURES, 1)) / 4)
+        self.rank, self.size, self.epoch = rank, size, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[tuple[Floats, Floats]]:
+        order = np.random.default_rng(self.epoch).permutation(SAMPLES)
+        for start in range(self.rank * BATCH, SAMPLES, self.size * BATCH):
+            rows = order[start : start + BATCH]
+            yield self.x[rows], self.y[rows]
+
+
+def gradient(weights: Floats, x: Floats, y: Floats, rng: np.random.Generator) -> tuple[float, Floats]:
+    first, second = weights[:FEATURES], weights[FEATURES:].T
+    mask = (rng.random((len(x), HIDDEN)) > DROPOUT) / (1 - DROPOUT)
+    hidden = np.tanh(x @ first)
+    error = ((hidden * mask) @ second - y) / len(x)
+    back = error @ second.T * mask * (1 - hidden**2)
+    return float(np.sum(error**2) * len(x)), np.vstack([x.T @ back, error.T @ (hidden * mask)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--step-time", type=float, default=0, help="seconds of pretend GPU work")
+    args = parser.parse_args()
+
+    comm = MPI.COMM_WORLD
+    weights = np.random.default_rng(1).normal(size=(FEATURES + 1, HIDDEN)) / 8
+    momentum = np.zeros_like(weights)
+    dropout = np.random.default_rng([2, comm.rank])
+
+    with keepstep.attach(
+        state={"dropout": dropout}, replicated={"weights": weights, "momentum": momentum}, comm=comm
+    ) as run:
+        for step, (x, y) in run.batches(Batches(comm.rank, comm.size), steps=args.steps):
+            loss, grad = gradient(weights, x, y, dropout)
+            time.sleep(args.step_time)
+            run.work_done()
+            comm.Allreduce(MPI.IN_PLACE, grad)
+            rate = 0.02 * min((step + 1) / 20, 0.5 + 0.5 * np.cos(np.pi * step / args.steps))
+            momentum *= 0.9
+            momentum += grad / comm.size
+            weights -= rate * momentum
+            if comm.rank == 0 and (step + 1) % 100 == 0 and not run.replaying:
+                print(f"step {step + 1} loss {loss:.4f}")
+
+    if comm.rank == 0:
+        print("digest", hashlib.sha256(weights.tobytes() + momentum.tobytes()).hexdigest()[:16])
+
+
+if __name__ == "__main__":
+    main()

@@ -229,8 +229,9 @@ class Run:
             raise
         finally:
             self._active = False
-            for hooks in (self._witness, *self._timers):
-                hooks.close()
+            self._witness.close()
+            for timer in self._timers:
+                timer.close()
             self._close(None if self._stop else error)
         if self._stop and error is None:
             raise self._stop  # the loop caught it, but the code below must still not run

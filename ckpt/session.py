@@ -165,6 +165,7 @@ class Session:
             raise
 
     def _answer_probe(self) -> None:
+        self.link.send(self.meter.progress(*self.me))
         if self._probe is None:
             return
         stack = self._probe.stack()

@@ -46,14 +46,14 @@ def bucket_order(ddp: Any) -> list[int] | None:
         ddp._has_rebuilt_buckets = True
     if not ddp._has_rebuilt_buckets:
         return None
-    number = {id(p): index for index, p in enumerate(ddp._build_parameters_for_reducer()[0])}
+    number = {id(p): index for index, p in enumerate(ddp._build_params_for_reducer()[0])}
     buckets = ddp.reducer._get_zeros_like_grad_buckets()
     return [number[id(p)] for bucket in buckets for p in bucket.parameters()]
 
 
 def rebuild_buckets(ddp: Any, order: list[int]) -> None:
     """Shows DDP a backward pass in which the gradients arrive in `order`. A collective."""
-    parameters = ddp._build_parameters_for_reducer()[0]
+    parameters = ddp._build_params_for_reducer()[0]
     gradients = [p.grad for p in parameters]
     for parameter in parameters:
         parameter.grad = torch.zeros_like(parameter)

@@ -12,6 +12,8 @@ import polars as pl
 
 from keepstep.events.types import Cause
 
+PLANNED = (Cause.COMPLETED, Cause.CANCELLED, Cause.TIME_LIMIT, Cause.PREEMPTED)
+
 
 class Part(StrEnum):
     """What a second of wall time was spent on."""

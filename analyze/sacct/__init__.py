@@ -1,19 +1,27 @@
-"""Slurm's accounting records, from a file or from sacct, as one row for each attempt."""
+"""Slurm's accounting records, from files or from sacct, as one row for each attempt."""
 
-import sys
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import polars as pl
 
-from keepstep.analyze.sacct import attempts, fields, live, table
+from keepstep.analyze import streams
+from keepstep.analyze.sacct import attempts, jsondump, live, table
+from keepstep.analyze.sacct.attempts import whole_jobs
+from keepstep.analyze.sacct.columns import ADVICE
+from keepstep.analyze.sacct.fields import Converter
+from keepstep.analyze.sacct.ragged import Skipped
+from keepstep.analyze.sacct.selection import Selection
+from keepstep.analyze.sacct.times import Clock
+from keepstep.analyze.zones import Zone
 from keepstep.errors import InputError
 from keepstep.units import count
 
-__all__ = ["Accounting", "parse", "query", "read"]
+__all__ = ["Accounting", "Selection", "parse", "query", "read", "whole_jobs"]
 
 _MAX_WARNINGS = 10
+_MAX_SKIPPED_AT_START = 1000
 
 
 @dataclass(frozen=True)
@@ -22,51 +30,84 @@ class Accounting:
     attempts: pl.DataFrame  # see `attempts.fold`
     skipped_lines: int
 
-    def of_jobs(self, job_ids: Sequence[str]) -> "Accounting":
-        """An id names a job as sacct prints it, its raw id, or all of an array or het job."""
-        ids = list(job_ids)
-        chosen = self.attempts.filter(
-            pl.col("job_id").is_in(ids)
-            | pl.col("raw_id").is_in(ids)
-            | pl.col("job_id").str.extract(r"^(\d+)").is_in(ids)
-        )
-        return Accounting(self.source, chosen, self.skipped_lines)
 
-    def since(self, epoch_s: float) -> "Accounting":
-        recent = self.attempts.filter(pl.col("end").is_null() | (pl.col("end") >= epoch_s))
-        return Accounting(self.source, recent, self.skipped_lines)
-
-
-def read(path: str, warn: Callable[[str], None], columns: Sequence[str] = ()) -> Accounting:
-    """`-` is standard input. `columns` names the fields of a file that has no header."""
-    if path == "-":
-        return parse(sys.stdin.buffer.read(), "standard input", warn, columns)
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    return parse(data, path, warn, columns)
-
-
-def query(
+def read(
+    paths: Sequence[str],
     warn: Callable[[str], None],
-    *,
-    job_ids: Sequence[str] = (),
-    since: float | None = None,
-    timeout_s: float = 120,
+    columns: Sequence[str] = (),
+    zone: Zone = None,
+    progress: streams.Progress | None = None,
 ) -> Accounting:
-    return parse(live.dump(job_ids, since, timeout_s), "sacct", warn)
+    """`-` is standard input. `columns` names the fields of files that have no header."""
+    files = ((streams.label(path), streams.chunks(path, progress)) for path in paths)
+    return parse(files, warn, columns, zone)
+
+
+def query(selection: Selection, warn: Callable[[str], None], timeout_s: float) -> Accounting:
+    return parse((("sacct", [dump]) for dump in live.dumps(selection, timeout_s)), warn)
 
 
 def parse(
-    data: bytes, source: str, warn: Callable[[str], None], columns: Sequence[str] = ()
+    files: Iterable[tuple[str, Iterable[bytes]]],
+    warn: Callable[[str], None],
+    columns: Sequence[str] = (),
+    zone: Zone = None,
 ) -> Accounting:
-    text_rows, torn = table.split(data, source, columns)
-    rows, unreadable = fields.convert(text_rows, source)
-    skipped = sorted(torn + unreadable)
+    records: list[pl.DataFrame] = []
+    steps: list[pl.DataFrame] = []
+    sources: dict[str, None] = {}
+    skipped_lines = 0
+    for number, (source, chunks) in enumerate(files):
+        sources[source] = None
+        converter = Converter(Clock(zone, source), [])
+        skipped, rows, unit = converter.skipped, 0, "line"
+        for unit, dump, text in _tables(iter(chunks), source, columns, skipped):
+            typed = converter.convert(text)
+            rows += typed[0].height + typed[1].height
+            if len(skipped) > max(rows, _MAX_SKIPPED_AT_START) or (
+                text.height and not rows and skipped
+            ):
+                line, why = min(skipped)
+                raise InputError(f"{source}, {unit} {line}: {why}")
+            # Steps of a JSON entry share its number, and must come after it.
+            order = pl.col("line") * 2 + (number << 40)
+            job = pl.col("job_id").hash() ^ pl.col("cluster").hash(1)
+            records.append(typed[0].with_columns(job=job, order=order, dump=number << 20 | dump))
+            steps.append(typed[1].with_columns(job=job, order=order + 1).drop("job_id", "cluster"))
+        skipped_lines += len(skipped)
+        _report(sorted(skipped), f"{source}, {unit}", warn)
+        if converter.undated_line:
+            warn(
+                f"{source}, {unit} {converter.undated_line}: the times have no date, so they are "
+                "left unknown; unset SLURM_TIME_FORMAT, or set it to %s"
+            )
+    named = ", ".join(sources)
+    folded = attempts.fold(
+        pl.concat(records, how="vertical_relaxed", rechunk=True),
+        pl.concat(steps, rechunk=True),
+        lambda message: warn(f"{named}: {message}"),
+    )
+    return Accounting(named, folded, skipped_lines)
+
+
+def _tables(
+    chunks: Iterator[bytes], source: str, columns: Sequence[str], skipped: Skipped
+) -> Iterator[tuple[str, int, pl.DataFrame]]:
+    head = next((chunk for chunk in chunks if chunk and not chunk.isspace()), b"")
+    if not head:
+        if not columns:
+            raise InputError(f"{source}: is empty; save the output of: {ADVICE}")
+        head = b"\n"  # --noheader prints nothing when no job matches
+    whole = itertools.chain([head], chunks)
+    if (start := jsondump.begins(head)) is not None:
+        yield "entry", 0, jsondump.read(whole, start, source)
+    else:
+        yield from (("line", *part) for part in table.split(whole, source, columns, skipped))
+
+
+def _report(skipped: Skipped, where: str, warn: Callable[[str], None]) -> None:
     for line, why in skipped[:_MAX_WARNINGS]:
-        warn(f"{source}, line {line}: skipped: {why}")
+        warn(f"{where} {line}: skipped: {why}")
     if len(skipped) > _MAX_WARNINGS:
-        warn(f"{source}: skipped {count(len(skipped) - _MAX_WARNINGS, 'more line')}")
-    folded = attempts.fold(rows, lambda message: warn(f"{source}: {message}"))
-    return Accounting(source, folded, len(skipped))
+        more = count(len(skipped) - _MAX_WARNINGS, "more line")
+        warn(f"{where} {skipped[_MAX_WARNINGS][0]}: skipped {more}, from here on")

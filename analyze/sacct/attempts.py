@@ -1,7 +1,6 @@
 """Folds sacct's rows into attempts: one for each time that a job was queued to run.
 
-Attempts of a requeued job share its id, and rows of different jobs interleave, but a step always
-follows its own attempt's row. Rows are sorted by job once, so that neighbours can be compared.
+Most jobs have one record. Only the others are sorted and compared.
 """
 
 import re
@@ -9,115 +8,154 @@ from collections.abc import Callable
 
 import polars as pl
 
-from keepstep.analyze.sacct import causes
-from keepstep.units import count
+from keepstep.analyze.sacct import causes, gaps, steps
+from keepstep.analyze.sacct.columns import UNFINISHED
 
-_SLACK_S = 2  # Slurm stamps a job and its steps on different hosts
 _SAME_JOB = pl.col("job").eq_missing(pl.col("job").shift())
+_REQUEUEING = ["REQUEUED", "NODE_FAIL", "PREEMPTED", "RESIZING"]
+_IS_OPEN = pl.col("state").is_in(UNFINISHED)
 
 
-def fold(rows: pl.DataFrame, warn: Callable[[str], None]) -> pl.DataFrame:
+def fold(
+    records: pl.DataFrame, step_rows: pl.DataFrame, warn: Callable[[str], None]
+) -> pl.DataFrame:
     """One row for each attempt, in the order of the dump.
 
-    Columns: job_id, raw_id, cluster, name, state, submit, start, end (epoch seconds), elapsed_s,
-    nodes, gpus, node_s, tasks, cause, planned, evidence, and the failed node if Slurm named one.
+    Columns: job_id, raw_id, cluster, name, user, account, partition, state, submit, start, end
+    (epoch seconds), elapsed_s, limit_s, nodes, gpus, node_s, gpu_s, nodelist, tasks, ran, shrank,
+    cause, planned, evidence, the failed `node` if Slurm named one, and `resumed_s`, the wait until
+    the job's next attempt. `went_on` says that it had one.
     """
-    rows = rows.with_columns(job=pl.col("line").min().over("cluster", "job_id"))
-    is_step = pl.col("step").is_not_null()
-    records = _number_records(rows.filter(~is_step))
-    distinct = _number_attempts(_without_duplicates(records, warn))
-    attempts = _merge_resized(distinct)
-    owners = records.select("job", "line", "record").join(
-        distinct.select("record", "attempt"), "record"
-    )
-    steps = _attach(rows.filter(is_step), owners, attempts, warn)
-    attempts = attempts.join(causes.summarize_steps(steps), "attempt", "left")
-    attempts = causes.classify(_settle_times(attempts).sort("job", "order"))
-    return attempts.sort("attempt").select(
-        *("job_id", "raw_id", "cluster", "name", "state", "submit", "start", "end", "elapsed_s"),
-        *("nodes", "gpus", "node_s", "cause", "planned", "evidence", "node"),
-        tasks=_tasks(attempts),
-    )
-
-
-def _number_records(records: pl.DataFrame) -> pl.DataFrame:
-    """Rows that describe the same record, as overlapping dumps give, get the same number."""
-    unless_started = (
-        pl.when(pl.col("start").is_null()).then(pl.col(name)).alias(f"{name}_key")
-        for name in ("state", "end", "elapsed_s", "exit_code", "signal")
-    )
-    first_line = pl.col("line").min().over("job", "submit", "start", "nodes", *unless_started)
-    return records.with_columns(record=first_line)
-
-
-def _without_duplicates(records: pl.DataFrame, warn: Callable[[str], None]) -> pl.DataFrame:
-    repeats = records.filter(pl.col("line") != pl.col("record"))
-    if repeats.is_empty():
-        return records
-    undated = repeats.filter(pl.all_horizontal(pl.col("submit", "start", "end").is_null()))
-    if not undated.is_empty():
-        warn(
-            f"{count(undated.height, 'row')} repeated an earlier one and counted once, the first "
-            f"on line {undated['line'][0]}; add the Start column to tell such attempts apart"
+    summaries, strays = steps.summarize(records, step_rows)
+    elapsed_s = pl.coalesce("elapsed_s", pl.col("end") - pl.col("start"))
+    records = (
+        records.hstack(summaries)
+        .with_columns(elapsed_s=pl.when(elapsed_s >= 0).then(elapsed_s), shrank=False)
+        .with_columns(
+            node_s=pl.col("elapsed_s").cast(pl.Float64) * pl.col("nodes"),
+            gpu_s=pl.col("elapsed_s").cast(pl.Float64) * pl.col("gpus"),
         )
-    # The copy that knows most wins: one that has ended, then the one that ran longest.
-    has_ended = ~pl.col("state").is_in(causes.UNFINISHED)
-    return records.sort(has_ended, "elapsed_s", "line").unique("record", keep="last")
-
-
-def _number_attempts(records: pl.DataFrame) -> pl.DataFrame:
-    """A job that loses or gains a node goes on in a new record, within the same attempt."""
-    gap_s = (pl.col("start") - pl.col("end").shift()).abs().fill_null(0)
-    goes_on = _SAME_JOB & pl.col("state").shift().eq_missing("RESIZING") & (gap_s <= _SLACK_S)
-    return (
-        records.sort("job", pl.coalesce("start", "end", "submit"), "record", nulls_last=True)
-        .with_row_index("order")
-        .with_columns(attempt=pl.when(~goes_on).then("record").forward_fill())
     )
+    # An id that was cut short may stand for many jobs.
+    repeats = records.select(pl.col("job").is_duplicated() & ~pl.col("job_id").str.ends_with("+"))
+    single, several = records.filter(~repeats["job"]), records.filter(repeats["job"])
+    several = _merge_resized(_in_order(_without_copies(several)))
+    follows = _SAME_JOB.shift(-1, fill_value=False) & pl.col("start").shift(-1).ge(
+        pl.col("end") - steps.SLACK_S
+    ).fill_null(True)
+    several = several.with_columns(
+        went_on=follows,
+        resumed_s=pl.when(follows).then(pl.col("start").shift(-1) - pl.col("end")),
+        # A comment outlives a requeue until the next supervisor resets it, if one gets that far.
+        comment=pl.when(
+            ~(
+                _SAME_JOB
+                & pl.col("comment").eq_missing(pl.col("comment").shift())
+                & pl.col("supervised").shift().eq_missing(True)
+                & pl.col("supervised").eq_missing(False)
+            )
+        ).then("comment"),
+    )
+    single = single.with_columns(went_on=False, resumed_s=pl.lit(None, pl.Int64))
+    attempts = _settle_times(pl.concat([single, several.select(single.columns)]))
+    gaps.check(attempts, step_rows.height, strays, warn)
+    return (
+        causes.classify(attempts)
+        .select(
+            *("order", "job_id", "raw_id", "cluster", "name", "user", "account", "partition"),
+            *("state", "submit", "start", "end", "elapsed_s", "limit_s", "nodes", "gpus", "node_s"),
+            *("gpu_s", "nodelist", "ran", "shrank", "cause", "planned", "evidence", "node"),
+            *("went_on", "resumed_s"),
+            tasks=_tasks(attempts),
+        )
+        .sort("order")
+        .drop("order")
+    )
+
+
+def _without_copies(records: pl.DataFrame) -> pl.DataFrame:
+    """Overlapping dumps repeat a record, and a later one may know how it ended."""
+    same = ("job", "submit", "start", "end", "state", "elapsed_s", "nodes", "nodelist", "name")
+    # Without times, two requeues of one job look like one row printed twice.
+    is_undated = pl.all_horizontal(pl.col("submit", "start", "end").is_null())
+    turn = pl.when(is_undated & pl.col("state").is_in(_REQUEUEING)).then(
+        pl.int_range(pl.len()).over("dump", "job", "state")
+    )
+    undated = records.select(is_undated.any()).item()
+    records = (
+        records.with_columns(turn=turn if undated else pl.lit(None), first=pl.col("order"))
+        .sort(pl.col("supervised").is_null(), "order")  # the copy with steps comes first
+        .unique([*same, "turn"], keep="first", maintain_order=True)
+        .drop("turn", "first")
+    )
+    if records["dump"].n_unique() > 1:
+        records = _join_clipped(records)
+    if not records.select(_IS_OPEN.any()).item():
+        return records
+    began = pl.col("start").is_not_null() | ~_IS_OPEN
+    outdated = (
+        # Waiting in one dump, and started in another.
+        (~began & pl.col("submit").is_not_null() & began.any().over("job", "submit"))
+        | (_IS_OPEN & (pl.col("dump") < pl.col("dump").max().over("job")) & is_undated)
+    )
+    # The copy that knows most wins: one that has ended, then the one that ran longest.
+    records = records.filter(~outdated).sort(~_IS_OPEN, "elapsed_s")
+    is_best = pl.struct("job", "submit", "start").is_last_distinct()
+    return records.filter(~_IS_OPEN | is_best)
+
+
+def _join_clipped(records: pl.DataFrame) -> pl.DataFrame:
+    """`sacct --truncate` cuts an attempt to its window, and gives each piece the final state."""
+    before = {name: pl.col(name).shift() for name in ("submit", "state", "dump", "end")}
+    goes_on = (
+        _SAME_JOB
+        & (pl.col("submit") == before["submit"])
+        & (pl.col("state") == before["state"])
+        & (pl.col("dump") != before["dump"])
+        & (pl.col("start") <= before["end"])
+    ).fill_null(False)
+    records = _in_order(records).with_columns(piece=(~goes_on).cum_sum())
+    start, end = pl.col("start").min().over("piece"), pl.col("end").max().over("piece")
+    whole_s, is_cut = end - start, pl.len().over("piece") > 1
+    return (
+        records.with_columns(
+            pl.when(is_cut).then(new).otherwise(name).alias(name)
+            for name, new in (
+                ("start", start),
+                ("end", end),
+                ("elapsed_s", whole_s),
+                ("node_s", whole_s.cast(pl.Float64) * pl.col("nodes")),
+                ("gpu_s", whole_s.cast(pl.Float64) * pl.col("gpus")),
+            )
+        )
+        .unique("piece", keep="last", maintain_order=True)
+        .drop("piece")
+    )
+
+
+def _in_order(records: pl.DataFrame) -> pl.DataFrame:
+    return records.sort("job", pl.coalesce("start", "end", "submit"), "order", nulls_last=True)
 
 
 def _merge_resized(records: pl.DataFrame) -> pl.DataFrame:
-    elapsed_s = pl.coalesce("elapsed_s", pl.col("end") - pl.col("start"))
-    elapsed_s = pl.when(elapsed_s >= 0).then(elapsed_s)
-    records = records.with_columns(elapsed_s=elapsed_s, node_s=elapsed_s * pl.col("nodes"))
-    from_first = ("job", "order", "job_id", "raw_id", "cluster", "name", "submit", "start")
+    """A job that loses or gains a node goes on in a new record, within the same attempt."""
+    if not (records["state"] == "RESIZING").any():
+        return records
+    gap_s = (pl.col("start") - pl.col("end").shift()).abs().fill_null(0)
+    goes_on = _SAME_JOB & pl.col("state").shift().eq_missing("RESIZING") & (gap_s <= steps.SLACK_S)
+    summed = ("elapsed_s", "node_s", "gpu_s")
     from_last = ("state", "end", "exit_code", "signal", "comment", "limit_s", "node", "unplaced")
-    return records.group_by("attempt").agg(
-        pl.col(*from_first, "nodes", "gpus").first(),
-        pl.col(from_last).last(),
-        *(
-            pl.when(pl.col(name).null_count() == 0).then(pl.col(name).sum()).alias(name)
-            for name in ("elapsed_s", "node_s")
-        ),
-        shrank=pl.col("nodes").last() < pl.col("nodes").first(),
+    return (
+        records.group_by(attempt=(~goes_on).cum_sum(), maintain_order=True)
+        .agg(
+            pl.exclude(*summed, *from_last, *steps.OF_LAST, "shrank").first(),
+            pl.col(from_last).last(),
+            pl.col(steps.OF_LAST).filter(pl.col("last_step").is_not_null()).last(),
+            *(pl.when(pl.col(n).null_count() == 0).then(pl.col(n).sum()).alias(n) for n in summed),
+            shrank=(pl.col("nodes").last() < pl.col("nodes").first()).fill_null(False),
+        )
+        .drop("attempt")
     )
-
-
-def _attach(
-    steps: pl.DataFrame, owners: pl.DataFrame, attempts: pl.DataFrame, warn: Callable[[str], None]
-) -> pl.DataFrame:
-    """The steps, each with its `attempt`. Those of an attempt that has no row are reported."""
-    marks = pl.concat([owners.drop("record"), steps.select("job", "line")], how="diagonal")
-    owner = pl.when(pl.col("attempt").is_not_null()).then("job").forward_fill()
-    marks = marks.sort("job", "line").select(
-        "line", attempt=pl.when(owner == pl.col("job")).then(pl.col("attempt").forward_fill())
-    )
-    spans = attempts.select("attempt", first="start", last="end")
-    steps = steps.join(marks, "line", maintain_order="left").join(
-        spans, "attempt", "left", maintain_order="left"
-    )
-    outside = (pl.col("start") < pl.col("first") - _SLACK_S) | (
-        pl.col("start") > pl.col("last") + _SLACK_S
-    )
-    is_stray = pl.col("attempt").is_null() | outside.fill_null(False)
-    strays = steps.filter(is_stray)
-    if strays.is_empty():
-        return steps
-    warn(
-        f"left out {count(strays.height, 'step')} of attempts that have no row of their own, "
-        f"the first on line {strays['line'][0]}; sacct hides earlier attempts without --duplicates"
-    )
-    return steps.filter(~is_stray)
 
 
 def _settle_times(attempts: pl.DataFrame) -> pl.DataFrame:
@@ -125,11 +163,15 @@ def _settle_times(attempts: pl.DataFrame) -> pl.DataFrame:
     # And 22.05 gives a Start to a job that was cancelled in the queue.
     wiped = pl.col("start").is_null() & (pl.col("first_step_start") <= pl.col("end"))
     ran_s = pl.col("end") - pl.col("first_step_start")
-    never_placed = pl.col("unplaced") & pl.col("elapsed_s").eq_missing(0)
+    never_placed = (pl.col("unplaced") & pl.col("elapsed_s").eq_missing(0)) | (
+        pl.col("state") == "PENDING"
+    )
     return attempts.with_columns(
         start=pl.when(wiped).then("first_step_start").when(~never_placed).then("start"),
         elapsed_s=pl.when(wiped).then(ran_s).otherwise("elapsed_s"),
         node_s=pl.when(wiped).then(ran_s * pl.col("nodes")).otherwise("node_s"),
+        gpu_s=pl.when(wiped).then(ran_s * pl.col("gpus")).otherwise("gpu_s"),
+        ran=wiped.fill_null(False) | ~(never_placed | pl.col("unstarted")),
     )
 
 
@@ -153,3 +195,28 @@ def _count_tasks(job_id: str) -> int | None:
         first, last, stride = match.groups()
         total += len(range(int(first), int(last or first) + 1, int(stride or 1)))
     return total
+
+
+def whole_jobs(attempts: pl.DataFrame) -> pl.DataFrame:
+    """The components of a heterogeneous job run and fail together, so here they make one row."""
+    is_component = attempts["job_id"].str.contains(r"\+[0-9]")
+    if not is_component.any():
+        return attempts
+    summed = ("nodes", "gpus", "node_s", "gpu_s")
+    jobs = (
+        attempts.filter(is_component)
+        .with_columns(
+            leader=pl.col("job_id").str.extract(r"^(\d+)"),
+            turn=pl.col("start").rank("ordinal").over("cluster", "job_id").fill_null(0),
+        )
+        # The component that failed speaks for the job.
+        .sort(pl.col("planned").fill_null(True), "job_id")
+        .group_by("cluster", "leader", "turn", maintain_order=True)
+        .agg(
+            pl.exclude(*summed, "nodelist").first(),
+            *(pl.when(pl.col(n).count() > 0).then(pl.col(n).sum()).alias(n) for n in summed),
+            nodelist=pl.col("nodelist").str.join(","),
+        )
+        .with_columns(job_id=pl.col("leader") + "+0")
+    )
+    return pl.concat([attempts.filter(~is_component), jobs.select(attempts.columns)])

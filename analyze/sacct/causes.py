@@ -4,9 +4,10 @@ import signal
 
 import polars as pl
 
+from keepstep.analyze.sacct.columns import UNFINISHED
+from keepstep.analyze.sacct.steps import OF_LAST
+from keepstep.analyze.timeline import PLANNED
 from keepstep.events.types import Cause
-
-UNFINISHED = ["PENDING", "RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING", "STOPPED"]
 
 # Slurm's own verdicts, which nothing overrules.
 _BY_STATE = {
@@ -18,8 +19,6 @@ _BY_STATE = {
     "PREEMPTED": Cause.PREEMPTED,
     "CANCELLED": Cause.CANCELLED,
 }
-_PLANNED = (Cause.COMPLETED, Cause.CANCELLED, Cause.TIME_LIMIT, Cause.PREEMPTED)
-_SUPERVISOR_STEPS = ["keepstep-agent", "keepstep-ranks"]
 
 # What Slurm sends to the steps that are left when a job ends for any reason. Up to 24.11, a
 # shell's 128 + N prints as N.
@@ -28,46 +27,35 @@ _CLEAN_UP_CODES = [*_CLEAN_UP_SIGNALS, *(128 + number for number in _CLEAN_UP_SI
 _TRY_AGAIN = 75  # EX_TEMPFAIL, the usual way to ask for a requeue
 
 
-def summarize_steps(steps: pl.DataFrame) -> pl.DataFrame:
-    """For each attempt, what `classify` needs of its steps, which are in the order of the dump."""
-    is_ours = pl.col("name").is_in(_SUPERVISOR_STEPS)
-    whole = steps.group_by("attempt").agg(
-        first_step_start=pl.col("start").min(),
-        supervised=is_ours.any(),
-        batch_out_of_memory=((pl.col("step") == "batch") & (pl.col("state") == "OUT_OF_MEMORY")).any(),
-    )
-    # The supervisor's steps are killed in healthy runs too. Of the user's, only the last one
-    # bears on the end: the script outlived the others.
-    last = (
-        steps.filter(pl.col("step").str.contains(r"^\d") & ~is_ours.fill_null(False))
-        .unique("attempt", keep="last")
-        .select(
-            "attempt",
-            last_step="step",
-            step_state="state",
-            step_exit_code="exit_code",
-            step_signal="signal",
-        )
-    )
-    return whole.join(last, "attempt", "left")
-
-
 def classify(attempts: pl.DataFrame) -> pl.DataFrame:
-    """Adds `cause`, `planned` and `evidence`. Each job's attempts must be adjacent and in order."""
+    """Adds `cause`, `planned` and `evidence`. An attempt that has not ended has none of them."""
     rules = _rules()
     cause = pl.coalesce(pl.when(applies).then(cause) for applies, cause, _ in rules)
     evidence = pl.coalesce(pl.when(applies).then(evidence) for applies, _, evidence in rules)
     has_ended = ~pl.col("state").is_in(UNFINISHED)
-    decided = attempts.with_columns(
-        cause=pl.when(has_ended).then(cause.fill_null(Cause.UNKNOWN.value)),
-        evidence=pl.when(has_ended).then(
-            pl.format("sacct: {}{}", "state", evidence.fill_null(", with no sign of why"))
-        ),
+    is_planned = pl.col("cause").is_in([cause.value for cause in PLANNED])
+    # Attempts end in few ways, so each way is judged once.
+    signs = attempts.select(
+        *("state", "comment", "shrank", "batch_state", *OF_LAST),
+        failed=pl.col("exit_code") > 0,
+        overran=(pl.col("limit_s") > 0) & (pl.col("elapsed_s") >= pl.col("limit_s")),
     )
-    is_planned = pl.col("cause").is_in([cause.value for cause in _PLANNED])
-    return decided.with_columns(
-        planned=pl.when(pl.col("cause") != Cause.UNKNOWN.value).then(is_planned)
+    way = signs.hash_rows()
+    ways = (
+        signs.with_columns(way=way)
+        .filter(way.is_first_distinct())
+        .with_columns(pl.col("state", "step_state").cast(pl.String))
+        .with_columns(
+            cause=pl.when(has_ended).then(cause.fill_null(Cause.UNKNOWN.value)),
+            evidence=pl.when(has_ended).then(
+                pl.format("sacct: {}{}", "state", evidence.fill_null(", with no sign of why"))
+            ),
+        )
+        .with_columns(planned=pl.when(pl.col("cause") != Cause.UNKNOWN.value).then(is_planned))
+        .sort("way")
     )
+    places = ways["way"].search_sorted(way)
+    return attempts.hstack([ways[name].gather(places) for name in ("cause", "planned", "evidence")])
 
 
 def _rules() -> list[tuple[pl.Expr, pl.Expr, pl.Expr]]:
@@ -79,16 +67,9 @@ def _rules() -> list[tuple[pl.Expr, pl.Expr, pl.Expr]]:
         return_dtype=pl.String,
     )
     noted = pl.col("comment").str.extract(f"^keepstep:({'|'.join(Cause)})$")
-    # A comment outlives a requeue until the next supervisor resets it, if one gets that far.
-    inherited = (
-        pl.col("job").eq_missing(pl.col("job").shift())
-        & pl.col("comment").eq_missing(pl.col("comment").shift())
-        & pl.col("supervised").shift().eq_missing(True)
-        & pl.col("supervised").eq_missing(False)
-    )
     requeued = state == "REQUEUED"
     # RequeueExit leaves its code on the job: the step asked for the requeue.
-    asked = requeued & ((pl.col("exit_code") > 0) | (pl.col("step_exit_code") == _TRY_AGAIN))
+    asked = requeued & (pl.col("failed") | (pl.col("step_exit_code") == _TRY_AGAIN))
     step_crashed = (
         (step_state == "FAILED") & ~pl.col("step_exit_code").is_in(_CLEAN_UP_CODES).fill_null(False)
     ) | ((step_state == "CANCELLED") & ~pl.col("step_signal").is_in([0, *_CLEAN_UP_SIGNALS]))
@@ -100,9 +81,9 @@ def _rules() -> list[tuple[pl.Expr, pl.Expr, pl.Expr]]:
 
     return [
         (verdict.is_not_null(), verdict, nothing),
-        (noted.is_not_null() & ~inherited, noted, pl.format(", comment {}", "comment")),
+        (noted.is_not_null(), noted, pl.format(", comment {}", "comment")),
         (step_state == "OUT_OF_MEMORY", named(Cause.OUT_OF_MEMORY), of_step),
-        (pl.col("batch_out_of_memory"), named(Cause.OUT_OF_MEMORY), pl.lit(", batch step")),
+        (pl.col("batch_state").is_not_null(), named(Cause.OUT_OF_MEMORY), pl.lit(", batch step")),
         (step_state == "NODE_FAIL", named(Cause.NODE_FAILURE), of_step),
         (
             pl.col("shrank") & (state != "COMPLETED"),
@@ -111,7 +92,7 @@ def _rules() -> list[tuple[pl.Expr, pl.Expr, pl.Expr]]:
         ),
         # Up to 24.11, a requeue at the time limit hides the TIMEOUT.
         (
-            requeued & (pl.col("limit_s") > 0) & (pl.col("elapsed_s") >= pl.col("limit_s")),
+            requeued & pl.col("overran"),
             named(Cause.TIME_LIMIT),
             pl.lit(", past its time limit"),
         ),

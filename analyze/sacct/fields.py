@@ -1,17 +1,22 @@
-"""Turns sacct's text fields into typed columns. A missing column or value becomes null."""
+"""Turns sacct's text fields into typed records and steps. A missing column or value is null."""
 
-import time
+import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import polars as pl
 
-from keepstep.analyze.sacct.columns import JOB_ID, STATE, USED
-from keepstep.errors import InputError
+from keepstep.analyze.sacct import times
+from keepstep.analyze.sacct.columns import JOB_ID, STATES, STEP_ID, USED
+from keepstep.analyze.sacct.ragged import Skipped
+from keepstep.analyze.sacct.times import NO_VALUE, Clock
 
-_NO_VALUE = ["", "Unknown", "None", "INVALID"]
-_QUARTER_HOUR_S = 900  # every time zone changes its offset on one
-_LAST_INSTANT = 32_503_680_000  # the year 3000
+STATE = pl.Enum(STATES)
+_SUPERVISOR_STEPS = ["keepstep-agent", "keepstep-ranks", "keepstep-+"]
+_INSTANTS = ("submit", "start", "end")
 _TIME_HELP = "a time like 2025-01-31T09:30:00, or epoch seconds (SLURM_TIME_FORMAT=%s)"
+_CLOCK = re.compile(r"(?:(?:(\d{1,5})-)?(\d{1,7}):)?(\d{1,7}):(\d\d?)(?:[.,]\d+)?", re.ASCII)
+_WHOLE = re.compile(r"(\d{1,10}|\d{1,3}(?:[, '\xa0\u202f]\d{3}){1,2})(?:[.,]0{1,2})?", re.ASCII)
 
 # (text column, typed column, its name for people, what it should hold)
 _CHECKS = (
@@ -26,138 +31,197 @@ _CHECKS = (
 )
 
 
-def convert(text: pl.DataFrame, source: str) -> tuple[pl.DataFrame, list[tuple[int, str]]]:
-    """The typed rows, and (line, why) of those that cannot be read."""
-    text = _tidy(text)
-    job_id = pl.when(pl.col("jobid").str.contains(f"^{JOB_ID}$")).then(pl.col("jobid"))
-    id_parts = job_id.str.replace("...", "~", literal=True).str.splitn(".", 2)
-    exit_parts = pl.col("exitcode").str.splitn(":", 2)
-    rows = text.with_columns(
-        *(_instants(text[f"{name}_text"]).alias(name) for name in ("submit", "start", "end")),
-        job_id=id_parts.struct.field("field_0").str.replace("~", "...", literal=True),
-        step=id_parts.struct.field("field_1"),
-        state=_by_value(text["state_text"], _state),
-        exit_code=_whole(exit_parts.struct.field("field_0")),
-        signal=_whole(exit_parts.struct.field("field_1")),
-        elapsed_s=_whole(pl.col("elapsedraw")).fill_null(_by_value(text["elapsed"], _clock_s)),
-        limit_s=(_whole(pl.col("timelimitraw")) * 60).fill_null(
-            _by_value(text["timelimit"], _clock_s)
-        ),
-        nodes=pl.coalesce(
-            _by_value(text["nnodes"], _nodes),
-            _by_value(text["alloctres"], _tres_nodes),
-        ),
-        gpus=_by_value(text["alloctres"], _gpus),
-    )
-    unreadable = _unreadable(rows)
-    if 2 * len(unreadable) > rows.height:
-        line, why = unreadable[0]
-        raise InputError(f"{source}, line {line}: {why}")
-    if unreadable:
-        rows = rows.filter(~pl.col("line").is_in([line for line, _ in unreadable]))
-    return rows.select(
-        *("line", "cluster", "job_id", "step", "state", "exit_code", "signal", "comment"),
-        *("submit", "start", "end", "elapsed_s", "limit_s", "nodes", "gpus"),
-        raw_id="jobidraw",
-        name="jobname",
-        node="failednode",
-        unplaced=pl.col("nodelist").eq_missing("None assigned"),
-    ), unreadable
+@dataclass
+class Converter:
+    """One for each file."""
+
+    clock: Clock
+    skipped: Skipped
+    undated_line: int | None = None  # the first whose times have no date
+    _seen: dict[Callable[[str], object], dict[str, object]] = field(default_factory=dict)
+
+    def convert(self, text: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The allocation records, and the steps."""
+        text = _tidy(text)
+        self.clock.learn(text, [f"{name}_text" for name in _INSTANTS])
+        parts = pl.col("jobid").str.splitn(".", 2)
+        is_step = pl.col("jobid").str.contains(f"^{JOB_ID}{STEP_ID}$").fill_null(False)
+        exits = self._each(text["exitcode"], _exit_status, pl.Int64)
+        text = text.with_columns(
+            is_step=is_step,
+            state=self._each(text["state_text"], _state, STATE),
+            exit_code=(exits // 1000).cast(pl.Int32),
+            signal=(exits % 1000).cast(pl.Int32),
+        )
+        steps = (
+            text.lazy()
+            .filter("is_step")
+            .select(
+                *("line", "cluster", "state", "state_text", "exit_code", "signal", "start_text"),
+                job_id=parts.struct.field("field_0"),
+                step=parts.struct.field("field_1"),
+                ours=pl.col("jobname").is_in(_SUPERVISOR_STEPS).fill_null(False),
+            )
+            .collect()
+        )
+        start, later_s = self.clock.read(steps["start_text"])
+        # A step in the hour that repeats cannot be placed, and need not be.
+        steps = steps.with_columns(start=start if later_s is None else start.set(later_s > 0, None))
+        steps = self._readable(steps, _CHECKS[1:2]).drop("state_text", "start_text")
+        return self._records(text.filter(~pl.col("is_step"))), steps
+
+    def _records(self, text: pl.DataFrame) -> pl.DataFrame:
+        def each(name: str, parse: Callable[[str], object]) -> pl.Series:
+            return self._each(text[name], parse, pl.Int64)
+
+        elapsed_s = text["elapsedraw"].cast(pl.UInt32, strict=False).cast(pl.Int64)
+        if elapsed_s.null_count():
+            elapsed_s = elapsed_s.fill_null(each("elapsedraw", _whole))
+            elapsed_s = elapsed_s.fill_null(_durations_s(text["elapsed"]))
+        instants = {name: self.clock.read(text[f"{name}_text"]) for name in _INSTANTS}
+        rows = text.with_columns(
+            **{name: instant for name, (instant, _) in instants.items()},
+            job_id=pl.when(pl.col("jobid").str.contains(f"^{JOB_ID}$")).then("jobid"),
+            elapsed_s=elapsed_s,
+            limit_s=(each("timelimitraw", _whole) * 60).fill_null(each("timelimit", _clock_s)),
+            nodes=pl.coalesce(
+                each("nnodes", _nodes), each("alloctres", _tres_nodes), each("reqnodes", _nodes)
+            ),
+            gpus=pl.coalesce(each("alloctres", _gpus), each("allocgres", _gres_gpus)),
+            restarts=each("restarts", _whole),
+        )
+        if any(later_s is not None for _, later_s in instants.values()):
+            later = {f"{n}_later_s": 0 if s is None else s for n, (_, s) in instants.items()}
+            rows = times.settle(rows.with_columns(**later))
+        comment = pl.col("comment")
+        return self._readable(rows, _CHECKS).select(
+            *("line", "cluster", "job_id", "state", "exit_code", "signal", *_INSTANTS),
+            *("elapsed_s", "limit_s", "nodes", "gpus", "restarts", "user", "account", "partition"),
+            "nodelist",
+            raw_id="jobidraw",
+            name="jobname",
+            node="failednode",
+            comment=pl.when(comment.str.starts_with("keepstep:")).then(comment),
+            unplaced=pl.col("nodelist").eq_missing("None assigned"),
+            unstarted=pl.col("start_text").is_in(NO_VALUE).fill_null(False),
+        )
+
+    def _each(
+        self, column: pl.Series, parse: Callable[[str], object], dtype: pl.DataType | type[pl.Int64]
+    ) -> pl.Series:
+        """Parses each distinct value once: these columns repeat a few values many times."""
+        if column.null_count() == column.len():
+            return pl.Series(dtype=dtype).extend_constant(None, column.len())
+        seen = self._seen.setdefault(parse, {})
+        values = column.unique().drop_nulls().to_list()
+        seen.update({value: parse(value.strip()) for value in values if value not in seen})
+        parsed = pl.Series([seen[value] for value in values], dtype=dtype)
+        return parsed.gather(column.cast(pl.Enum(values)).to_physical())
+
+    def _readable(
+        self, rows: pl.DataFrame, checks: tuple[tuple[str, str, str, str], ...]
+    ) -> pl.DataFrame:
+        found: dict[int, str] = {}
+        for raw, typed, label, wanted in checks:
+            if not rows[typed].null_count():
+                continue
+            is_bad = pl.col(typed).is_null()
+            if typed not in ("job_id", "state"):
+                is_bad &= ~pl.col(raw).is_in(NO_VALUE)
+            bad = rows.select("line", raw, typed).filter(is_bad)
+            if typed in _INSTANTS and bad.height:
+                undated = bad[raw].str.contains(times.RELATIVE)
+                if undated.any():
+                    self.undated_line = self.undated_line or bad.filter(undated)["line"][0]
+                bad = bad.filter(~undated)
+            for line, value, _ in bad.iter_rows():
+                found.setdefault(line, f"{label} is {(value or '')[:40]!r}, which is not {wanted}")
+        self.skipped += found.items()
+        return rows.filter(~pl.col("line").is_in(list(found))) if found else rows
 
 
 def _tidy(text: pl.DataFrame) -> pl.DataFrame:
     """Every known column, without padding, repeated headers or empty rows."""
     present = [name for name in USED if name in text.columns]
-    stripped = {name: pl.col(name).str.strip_chars() for name in present}
-    text = text.with_columns(
-        *(pl.when(value != "").then(value).alias(name) for name, value in stripped.items()),
-        *(pl.lit(None, pl.String).alias(name) for name in USED if name not in present),
-    ).with_columns(
-        jobid=pl.coalesce("jobid", "jobidraw"), nnodes=pl.coalesce("nnodes", "allocnodes")
+    key = pl.col("jobid" if "jobid" in present else "jobidraw")
+    # Untouched output of sacct needs none of this, and is most of what is large.
+    is_touched = pl.any_horizontal(
+        pl.col(present).head(200).str.contains(r"^$|^\s|\s$").any(),
+        ~key.str.contains(r"^[0-9]\S*$").fill_null(False).all(),
     )
-    is_header = pl.col("state").is_in(["State", "state", "STATE"]).fill_null(False)
-    is_empty = pl.all_horizontal(pl.col(present).is_null())
-    if text.select((is_header | is_empty).any()).item():
+    if text.select(is_touched).item():
+        text = text.with_columns(pl.col(present).str.strip_chars().replace("", None))
+        is_header = pl.col("state").str.to_lowercase().eq_missing("state")
+        is_empty = pl.all_horizontal(pl.col(present).is_null())
         text = text.filter(~is_header & ~is_empty)
-    return text.rename({name: f"{name}_text" for name in ("state", "submit", "start", "end")})
-
-
-def _unreadable(rows: pl.DataFrame) -> list[tuple[int, str]]:
-    found: dict[int, str] = {}
-    for raw, typed, label, wanted in _CHECKS:
-        is_bad = pl.col(typed).is_null()
-        if typed not in ("job_id", "state"):
-            is_bad &= ~pl.col(raw).is_in(_NO_VALUE)
-        for line, value in rows.lazy().filter(is_bad).select("line", raw).collect().iter_rows():
-            found.setdefault(line, f"{label} is {(value or '')[:40]!r}, which is not {wanted}")
-    return sorted(found.items())
-
-
-def _by_value(column: pl.Series, parse: Callable[[pl.Expr], pl.Expr]) -> pl.Series:
-    """Parses each distinct value once: these columns repeat a few values many times."""
-    values = column.drop_nulls().unique().to_frame("text")
-    parsed = values.with_columns(value=parse(pl.col("text")))
-    return column.to_frame("text").join(parsed, "text", "left", maintain_order="left")["value"]
-
-
-def _whole(text: pl.Expr) -> pl.Expr:
-    return text.cast(pl.UInt32, strict=False).cast(pl.Int64)
-
-
-def _state(text: pl.Expr) -> pl.Expr:
-    return pl.when(text.str.contains(f"^{STATE}$")).then(text.str.extract("^([A-Z_]+)"))
-
-
-def _clock_s(text: pl.Expr) -> pl.Expr:
-    """[[D-]HH:]MM:SS. Words such as UNLIMITED give null."""
-    shape = r"^(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)(?:\.\d+)?$"
-    days, hours, minutes, seconds = (_whole(text.str.extract(shape, i)) for i in range(1, 5))
-    return days.fill_null(0) * 86400 + hours.fill_null(0) * 3600 + minutes * 60 + seconds
-
-
-def _nodes(text: pl.Expr) -> pl.Expr:
-    """Without --noconvert, sacct prints 2,048 nodes as 2K."""
-    kilo = text.str.extract(r"^(\d{1,4}(?:\.\d+)?)K$").cast(pl.Float64, strict=False)
-    return _whole(text).fill_null((kilo * 1024).round().cast(pl.Int64))
-
-
-def _tres_nodes(text: pl.Expr) -> pl.Expr:
-    return _nodes(text.str.extract(r"(?:^|,)node=([^,]+)"))
-
-
-def _gpus(text: pl.Expr) -> pl.Expr:
-    """`gres/gpu` already counts the GPUs that `gres/gpu:TYPE` lists again."""
-    typed = text.str.extract_all(r"gres/gpu:[^=,]+=\d+").list.eval(
-        _whole(pl.element().str.extract(r"(\d+)$"))
+    text = text.with_columns(pl.lit(None, pl.String).alias(n) for n in USED if n not in present)
+    text = text.with_columns(
+        jobid=key, nnodes=pl.col("nnodes" if "nnodes" in present else "allocnodes")
     )
-    return _whole(text.str.extract(r"gres/gpu=(\d+)")).fill_null(typed.list.sum())
+    return text.rename({name: f"{name}_text" for name in ("state", *_INSTANTS)})
 
 
-def _instants(text: pl.Series) -> pl.Series:
-    """Epoch seconds. sacct prints no offset, so a bare time is in this machine's zone."""
-    instants = text.cast(pl.Int64, strict=False)
-    for parse in (_local, _with_offset):
-        rest = text.filter(instants.is_null())
-        if rest.drop_nulls().is_in(_NO_VALUE).all():
-            break
-        instants = instants.fill_null(parse(text))
-    return instants.set(~instants.is_between(0, _LAST_INSTANT).fill_null(True), None)
+def _state(text: str) -> str | None:
+    """`CANCELLED by 5` and `OUT_OF_ME+` are states too."""
+    word = text.upper().partition(" BY")[0].strip()
+    if word in STATES:
+        return word
+    begun = word.removesuffix("+").removesuffix(" B").strip()
+    fits = [state for state in STATES if word.endswith("+") and begun and state.startswith(begun)]
+    return fits[0] if fits else None
 
 
-def _local(text: pl.Series) -> pl.Series:
-    iso = text.str.replace(" ", "T", literal=True)
-    on_the_wall = iso.str.to_datetime("%Y-%m-%dT%H:%M:%S", strict=False, cache=False).dt.epoch("s")
-    quarters = on_the_wall // _QUARTER_HOUR_S * _QUARTER_HOUR_S
-    offsets = {
-        quarter: int(time.mktime((*time.gmtime(quarter)[:8], -1))) - quarter
-        for quarter in quarters.drop_nulls().unique()
-        if 0 <= quarter <= _LAST_INSTANT
-    }
-    if not offsets:
-        return on_the_wall
-    return on_the_wall + quarters.replace_strict(offsets, default=None, return_dtype=pl.Int64)
+def _exit_status(text: str) -> int | None:
+    """1000 x the code + the signal. A spreadsheet takes `1:0` for a time, and saves `1:00:00`."""
+    match = re.fullmatch(r"(\d{1,3}):(\d{1,3})(?::00)?(?: ([AP])M)?", text, re.ASCII)
+    if match is None:
+        return None
+    code = int(match[1]) % 12 + 12 * (match[3] == "P") if match[3] else int(match[1])
+    return code * 1000 + int(match[2])
 
 
-def _with_offset(text: pl.Series) -> pl.Series:
-    iso = text.str.replace(" ", "T", literal=True).str.replace("Z$", "+00:00")
-    return iso.str.to_datetime("%Y-%m-%dT%H:%M:%S%.f%z", strict=False).dt.epoch("s")
+def _whole(text: str) -> int | None:
+    return int(re.sub(r"\D", "", match[1])) if (match := _WHOLE.fullmatch(text)) else None
+
+
+def _clock_s(text: str) -> int | None:
+    """[[D-]HH:]MM:SS. Words such as UNLIMITED give None."""
+    if (match := _CLOCK.fullmatch(text)) is None:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return days * 86400 + hours * 3600 + minutes * 60 + seconds
+
+
+def _durations_s(text: pl.Series) -> pl.Series:
+    """As `_clock_s`, or bare seconds, for a column whose values all differ."""
+    shape = r"^(?:(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):)?([0-9]+)(?:[.,][0-9]{1,2}|\.000)?$"
+    parts = text.str.extract_groups(shape).struct.unnest().cast(pl.UInt32, strict=False)
+    days, hours, minutes, seconds = (part.cast(pl.Int64) for part in parts)
+    return (
+        days.fill_null(0) * 86400 + hours.fill_null(0) * 3600 + minutes.fill_null(0) * 60 + seconds
+    )
+
+
+def _nodes(text: str) -> int | None:
+    """Without --noconvert, sacct prints 2,048 nodes as 2K."""
+    kilo = re.fullmatch(r"(\d{1,4}(?:\.\d{1,3})?)K", text, re.ASCII)
+    nodes = round(float(kilo[1]) * 1024) if kilo else _whole(text)
+    return nodes if nodes is not None and nodes < 10**7 else None
+
+
+def _tres_nodes(text: str) -> int | None:
+    return _nodes(match[1]) if (match := re.search(r"(?:^|,)node=([^,]+)", text)) else None
+
+
+def _gpus(text: str) -> int | None:
+    """`gres/gpu` already counts the GPUs that `gres/gpu:TYPE` lists again."""
+    if "=" not in text:
+        return None
+    untyped = re.findall(r"gres/gpu=([^,]+)", text)
+    counts = untyped[:1] or re.findall(r"gres/gpu:[^=,]+=([^,]+)", text)
+    return sum(_nodes(number) or 0 for number in counts)
+
+
+def _gres_gpus(text: str) -> int | None:
+    """AllocGRES, which Slurm had up to 20.02."""
+    return sum(map(int, re.findall(r"gpu(?::[^:,]+)?:([0-9]{1,7})\b", text))) or None

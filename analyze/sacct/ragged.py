@@ -3,20 +3,33 @@
 import re
 from collections.abc import Sequence
 
+import polars as pl
+
 from keepstep.analyze.sacct.columns import FREE_TEXT, SHAPES
+from keepstep.analyze.sacct.layout import NOISE, Layout
+
+Record = tuple[int, list[str]]  # its line and fields
+Skipped = list[tuple[int, str]]  # a line, and why
 
 # Far above any real record; they bound the work on a file that is something else.
-_MAX_LINES = 200
+_MAX_LINES = 1000
 _MAX_EXTRA_FIELDS = 200
 _SHAPES = {name: re.compile(shape) for name, shape in SHAPES.items()}
 
 
-def mend(
-    lines: Sequence[str], first_line: int, names: Sequence[str], delimiter: str
-) -> tuple[list[tuple[int, list[str]]], list[tuple[int, str]]]:
-    """(line, fields) of each record in `lines`, and (line, why) of each line that is in none."""
-    records: list[tuple[int, list[str]]] = []
-    torn: list[tuple[int, str]] = []
+def frame(records: Sequence[Record], layout: Layout) -> pl.DataFrame:
+    columns = {
+        name: pl.Series([fields[i] for _, fields in records], dtype=pl.String)
+        for name, i in layout.used.items()
+    }
+    return pl.DataFrame(
+        {"line": pl.Series([line for line, _ in records], dtype=pl.Int64)} | columns
+    )
+
+
+def mend(lines: Sequence[str], first_line: int, layout: Layout, skipped: Skipped) -> list[Record]:
+    names, delimiter = layout.names, layout.delimiter
+    records: list[Record] = []
     index = record_end = 0
     while index < len(lines):
         line = lines[index]
@@ -25,14 +38,16 @@ def mend(
             index = record_end = index + found[1]
             continue
         is_open = records and index == record_end and names[-1] in FREE_TEXT and records[-1][1][-1]
-        if is_open and delimiter not in line:
+        if NOISE.match(line) or not line.replace(delimiter, "").strip():
+            pass
+        elif is_open and delimiter not in line and not line[0].isdigit():
             records[-1][1][-1] += "\n" + line
             record_end += 1
-        elif line.replace(delimiter, "").strip():
+        else:
             width = line.count(delimiter) + 1
-            torn.append((first_line + index, f"expected {len(names)} fields and found {width}"))
+            skipped.append((first_line + index, f"expected {len(names)} fields and found {width}"))
         index += 1
-    return records, torn
+    return records
 
 
 def _record_at(
@@ -42,14 +57,20 @@ def _record_at(
     fields = lines[index].split(delimiter)
     if len(fields) == len(names):
         return fields, 1
-    if len(fields) == 1 and names[0] not in FREE_TEXT:
+    if len(fields) == len(names) - 1 and not names[-1]:
+        return [*fields, ""], 1  # the trailing delimiter was trimmed
+    if len(fields) == 1 and (names[0] not in FREE_TEXT or NOISE.match(fields[0])):
         return None
-    for taken, following in enumerate([*lines[index + 1 : index + _MAX_LINES], None], 1):
+    if not _fits(names[0], fields[0]):
+        return None
+    for taken in range(1, _MAX_LINES):
         if aligned := _align(fields, names, delimiter):
             return aligned, taken
-        if following is None or len(fields) > len(names) + _MAX_EXTRA_FIELDS:
+        if index + taken == len(lines) or len(fields) > len(names) + _MAX_EXTRA_FIELDS:
             break
-        more = following.split(delimiter)
+        if FREE_TEXT.isdisjoint(names[: len(fields)]):
+            break  # only free text holds a newline
+        more = lines[index + taken].split(delimiter)
         if _align(more, names, delimiter):
             break  # a whole record in its own right, so the one before it is torn
         fields = [*fields[:-1], f"{fields[-1]}\n{more[0]}", *more[1:]]
@@ -88,4 +109,4 @@ def _fits(name: str, value: str) -> bool:
         return False
     if not name:  # after a trailing delimiter
         return not value
-    return name not in _SHAPES or _SHAPES[name].fullmatch(value) is not None
+    return name not in _SHAPES or _SHAPES[name].fullmatch(value.strip()) is not None

@@ -1,183 +1,135 @@
-"""Splits the bytes of a sacct dump into a table of text, and lists the lines that fit no row.
+"""Cuts a text dump into tables of text, a block at a time, and notes the lines that fit no row."""
 
-Lines with the right number of fields, which is nearly all of them, go to polars in one piece.
-Only the others are handled one by one, in `ragged`.
-"""
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
-import codecs
-import csv
-import gzip
-import io
-import re
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
-import numpy.typing as npt
 import polars as pl
 
-from keepstep.analyze.sacct import ragged
-from keepstep.analyze.sacct.columns import ADVICE, FREE_TEXT, USED
+from keepstep.analyze.sacct import delimited, fixed, layout
+from keepstep.analyze.sacct.layout import Layout
+from keepstep.analyze.sacct.ragged import Skipped
 from keepstep.errors import InputError
 
-_UNIT_SEPARATOR = b"\x1f"
-_HEADER_WITHIN_LINES = 50  # a pasted prompt or a title may stand above it
-_MAX_HEADER_BYTES = 1 << 16
-_LINES_AT_ONCE = 1 << 14
-_NAME = re.compile(r"\w+")
-
-_Indices = npt.NDArray[np.intp]
-
-
-@dataclass(frozen=True)
-class _Layout:
-    names: list[str]
-    delimiter: bytes
-    header_lines: int
+MAX_LINE_BYTES = 1 << 22
+_HEADER_WITHIN_LINES = 200  # a pasted prompt or a title may stand above it
 
 
 def split(
-    data: bytes, source: str, columns: Sequence[str] = ()
-) -> tuple[pl.DataFrame, list[tuple[int, str]]]:
-    """A `line` column and one text column for each known field; then (line, why) of the rest."""
-    data = _plain(data, source)
-    layout = _find_layout(data, source, columns)
-    data, delimiter = _with_one_byte_delimiter(data, layout.delimiter, source)
-    used = {name: layout.names.index(name) for name in USED if name in layout.names}
-
-    bounds, field_counts = _measure(data, delimiter)
-    regular = field_counts == len(layout.names)
-    if layout.names[-1] in FREE_TEXT:
-        # A whole-looking record may go on in the line below.
-        regular[:-1] &= regular[1:].copy()
-    irregular = ~regular
-    regular[: layout.header_lines] = irregular[: layout.header_lines] = False
-
-    mended: list[tuple[int, list[str]]] = []
-    skipped: list[tuple[int, str]] = []
-    for first, stop in _stretches(irregular):
-        lines = data[bounds[first] : bounds[stop] - 1].decode(errors="replace").split("\n")
-        records, torn = ragged.mend(lines, first + 1, layout.names, delimiter.decode())
-        mended += records
-        skipped += torn
-
-    schema = pl.Schema({"line": pl.Int64(), **dict.fromkeys(used, pl.String())})
-    picked = [(line, *(record[i] for i in used.values())) for line, record in mended]
-    rows = pl.DataFrame(picked, schema, orient="row")
-    if regular.any():
-        view = memoryview(data)
-        body = b"".join(view[bounds[first] : bounds[stop]] for first, stop in _stretches(regular))
-        bulk = _read(body, delimiter, len(layout.names), used)
-        bulk.insert_column(0, pl.Series("line", np.flatnonzero(regular) + 1, pl.Int64))
-        rows = pl.concat([bulk, rows]).sort("line") if mended else bulk
-    return rows, skipped
+    chunks: Iterable[bytes], source: str, columns: Sequence[str], skipped: Skipped
+) -> Iterator[tuple[int, pl.DataFrame]]:
+    """(dump, rows): `line`, and a column for each known field. Each header begins a dump."""
+    shape: Layout | None = None
+    line, dump, held = 1, 0, b""
+    for block, is_last in _blocks(chunks, source):
+        block, held = held + block, b""
+        at = 0
+        if shape is None:
+            shape, at = _first_layout(block, source, columns, skipped)
+            line += block.count(b"\n", 0, at)
+        for start, stop, following in _later_headers(block, at, source, line):
+            yield dump, _rows(block[at:start], line, shape, source, skipped)[0]
+            line += block.count(b"\n", at, stop)
+            shape, at, dump = following, stop, dump + 1
+        stop = len(block) if is_last else _boundary(block, at, shape)
+        rows, lines = _rows(block[at:stop], line, shape, source, skipped)
+        yield dump, rows
+        line, held = line + lines, block[stop:]
 
 
-def _plain(data: bytes, source: str) -> bytes:
-    """UTF-8 with Unix line ends, the last line included."""
-    if data.startswith(b"\x1f\x8b"):
-        try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"{source}: the gzip data is damaged ({error})") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8)
-    if b"\r" in data:
-        data = re.sub(rb"\r+\n", b"\n", data) if b"\n" in data else data.replace(b"\r", b"\n")
-    return data if data.endswith(b"\n") else data + b"\n"
+def _rows(
+    data: bytes, line: int, shape: Layout, source: str, skipped: Skipped
+) -> tuple[pl.DataFrame, int]:
+    if shape.extents:
+        return fixed.rows(data, line, shape, skipped), data.count(b"\n")
+    return delimited.rows(data, line, shape, source, skipped)
 
 
-def _find_layout(data: bytes, source: str, columns: Sequence[str]) -> _Layout:
-    head = data[:_MAX_HEADER_BYTES].decode(errors="replace")
-    if not head.strip():
-        raise InputError(f"{source}: is empty; save the output of: {ADVICE}")
-    if head.lstrip().startswith("{"):
-        raise InputError(f"{source}, line 1: JSON is not read; save the output of: {ADVICE}")
-    lines = head.split("\n")[:_HEADER_WITHIN_LINES]
-    for number, line in enumerate(lines, 1):
-        if layout := _as_header(line, number, source):
-            return _checked(layout, f"{source}, line {number}: the header")
-    if not columns:
-        raise InputError(
-            f"{source}, line 1: found no header with a JobID column; name the columns with "
-            f"--columns, or save the output of: {ADVICE}"
-        )
-    delimiter = "\x1f" if "\x1f" in head else "|"
-    names = [re.sub(r"%.*", "", name).strip().lower() for name in columns]
-    records = [line for line in lines if delimiter in line]
-    if records and all(r.endswith(delimiter) and r.count(delimiter) != len(names) - 1
-                       for r in records):
-        names.append("")  # --parsable ends each record with the delimiter
-    return _checked(_Layout(names, delimiter.encode(), 0), f"{source}: --columns")
+def _blocks(chunks: Iterable[bytes], source: str) -> Iterator[tuple[bytes, bool]]:
+    """Whole lines with Unix ends, and whether they are the last."""
+    rest, done = b"", 0
+    for chunk, following in itertools.pairwise(itertools.chain(chunks, [b""])):
+        data = rest + chunk
+        if not done and b"\n" not in data[: 1 << 16] and b"\r" in data:
+            data = data.replace(b"\r", b"\n")
+        if not following and not data.endswith(b"\n"):
+            data += b"\n"
+        cut = data.rfind(b"\n") + 1
+        _check_lengths(data, source, done)
+        data, rest = data[:cut], data[cut:]
+        while b"\r" in data and b"\r\n" in data:
+            data = data.replace(b"\r\r", b"\r").replace(b"\r\n", b"\n")
+        if data:
+            done += len(data)
+            yield data, not following
 
 
-def _as_header(line: str, number: int, source: str) -> _Layout | None:
-    bare = line.replace('"', "").lower()
-    words = _NAME.findall(bare)
-    if not {"jobid", "jobidraw"} & set(words) or "sacct" in words:
-        return None
-    gaps = {gap.strip(" ") for gap in _NAME.split(bare)[1:-1]}
-    if gaps == {""}:
-        raise InputError(
-            f"{source}, line {number}: fixed-width output is not read; "
-            f"save the output of: {ADVICE}"
-        )
-    delimiter = min(gaps - {""}, key=len, default="|")
-    names = [name.strip() for name in bare.split(delimiter)]
-    if not {"jobid", "jobidraw"} & set(names):
-        return None
-    return _Layout(names, delimiter.encode(), number)
+def _check_lengths(data: bytes, source: str, done: int) -> None:
+    at = 0
+    while len(data) - at > MAX_LINE_BYTES:
+        if (end := data.rfind(b"\n", at, at + MAX_LINE_BYTES + 1)) < 0:
+            number = data.count(b"\n", 0, at) + 1
+            where = f"near byte {done + at:,}" if done else f"line {number}"
+            raise InputError(
+                f"{source}, {where}: the line is longer than the limit of "
+                f"{MAX_LINE_BYTES >> 20} MiB, so this is not sacct's output"
+            )
+        at = end + 1
 
 
-def _checked(layout: _Layout, where: str) -> _Layout:
-    for needed, names in (("JobID", {"jobid", "jobidraw"}), ("State", {"state"})):
-        if not names & set(layout.names):
-            raise InputError(f"{where} has no {needed} column; save the output of: {ADVICE}")
-    return layout
+def _first_layout(
+    block: bytes, source: str, columns: Sequence[str], skipped: Skipped
+) -> tuple[Layout, int]:
+    """And the offset at which its records begin."""
+    raw = block[: 2 * MAX_LINE_BYTES].split(b"\n", _HEADER_WITHIN_LINES)[:-1]
+    lines = [line.decode(errors="replace") for line in raw]
+    for index, (line, below) in enumerate(zip(lines, [*lines[1:], ""], strict=True)):
+        if not layout.JOB_ID_WORD.search(raw[index]):
+            continue
+        if shape := layout.from_header(line, below, f"{source}, line {index + 1}"):
+            mark = shape.delimiter or " "
+            if any(above.count(mark) >= 1 and above[:1].isdigit() for above in lines[:index]):
+                # The header was sorted in among the records, or belongs to a second dump.
+                if not shape.extents and any(
+                    above.count(mark) == line.count(mark) for above in lines[:index]
+                ):
+                    return shape, 0
+                for number, above in enumerate(lines[:index], 1):
+                    if above[:1].isdigit() and above.count(mark) * 2 >= line.count(mark):
+                        skipped.append((number, "it stands above the header"))
+            return shape, sum(len(r) + 1 for r in raw[: index + 1 + bool(shape.extents)])
+    return layout.from_columns(lines, columns, source), 0
 
 
-def _with_one_byte_delimiter(data: bytes, delimiter: bytes, source: str) -> tuple[bytes, bytes]:
-    # sacct never quotes. A spreadsheet does, and saves with one of these.
-    if (delimiter in (b",", b";", b"\t") and b'"' in data) or data.startswith(b'"'):
-        text = io.StringIO(data.decode(errors="replace"), newline="")
-        reader = csv.reader(text, delimiter=delimiter.decode()[0])
-        try:
-            return "".join("\x1f".join(row) + "\n" for row in reader).encode(), _UNIT_SEPARATOR
-        except csv.Error as error:
-            raise InputError(f"{source}, line {reader.line_num}: {error}") from None
-    if len(delimiter) > 1:
-        return data.replace(delimiter, _UNIT_SEPARATOR), _UNIT_SEPARATOR
-    return data, delimiter
+def _later_headers(
+    block: bytes, at: int, source: str, line: int
+) -> Iterator[tuple[int, int, Layout]]:
+    """Where dumps were joined with cat: the header's extent, and what it lays out."""
+    counted = at
+    # The one spelling that sacct prints, because a plain search is ten times as fast.
+    while (hit := block.find(b"JobID", at)) >= 0:
+        start, at = block.rfind(b"\n", 0, hit) + 1, block.index(b"\n", hit) + 1
+        after = block.find(b"\n", at) + 1 or at
+        text, below = (block[i:j].decode(errors="replace") for i, j in ((start, at), (at, after)))
+        line, counted = line + block.count(b"\n", counted, start), start
+        if "state" not in text.lower():
+            continue
+        if shape := layout.from_header(text[:-1], below[:-1], f"{source}, line {line}"):
+            at = after if shape.extents else at
+            yield start, at, shape
 
 
-def _measure(data: bytes, delimiter: bytes) -> tuple[_Indices, _Indices]:
-    """Where each line starts (and the last ends), and how many fields it has."""
-    array = np.frombuffer(data, np.uint8)
-    bounds = np.concatenate(([0], np.flatnonzero(array == ord("\n")) + 1))
-    counts = []
-    for first in range(0, len(bounds) - 1, _LINES_AT_ONCE):
-        edges = bounds[first : first + _LINES_AT_ONCE + 1]
-        places = np.flatnonzero(array[edges[0] : edges[-1]] == ord(delimiter))
-        counts.append(np.diff(np.searchsorted(places, edges - edges[0])) + 1)
-    return bounds, np.concatenate(counts)
-
-
-def _stretches(mask: npt.NDArray[np.bool_]) -> list[list[int]]:
-    """[first, stop) of each unbroken stretch of true values."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
-    stretches: list[list[int]] = edges.reshape(-1, 2).tolist()
-    return stretches
-
-
-def _read(body: bytes, delimiter: bytes, width: int, used: dict[str, int]) -> pl.DataFrame:
-    frame = pl.scan_csv(
-        body,
-        has_header=False,
-        separator=delimiter.decode(),
-        quote_char=None,
-        schema={f"field{i}": pl.String for i in range(width)},
-        encoding="utf8-lossy",
-    )
-    return frame.select(pl.col(f"field{i}").alias(name) for name, i in used.items()).collect()
+def _boundary(block: bytes, at: int, shape: Layout) -> int:
+    """A place near the end of the block that no record straddles: between two whole lines."""
+    mark, stop, below_is_whole = shape.delimiter.encode(), len(block), False
+    for _ in range(1000):
+        if stop <= at:
+            return at
+        start = max(block.rfind(b"\n", at, stop - 1) + 1, at)
+        if shape.extents:
+            is_whole = stop - start > shape.extents[-1].start
+        else:
+            is_whole = block.count(mark, start, stop) == len(shape.names) - 1
+        if is_whole and below_is_whole:
+            return stop
+        stop, below_is_whole = start, is_whole
+    return len(block)

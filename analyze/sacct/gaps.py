@@ -1,0 +1,45 @@
+"""Notices what a dump lacks, and says which command would give it."""
+
+from collections.abc import Callable
+
+import polars as pl
+
+from keepstep.analyze.sacct.columns import ADVICE
+from keepstep.units import count
+
+_LATE_S = 5
+
+
+def check(
+    attempts: pl.DataFrame, steps: int, strays: pl.DataFrame, warn: Callable[[str], None]
+) -> None:
+    lacks = []
+    if strays.height:
+        lacks.append(
+            f"left out {count(strays.height, 'step')} of attempts that have no row of their own, "
+            f"the first on line {strays['line'][0]}"
+        )
+    if not attempts["went_on"].any() and (job_id := _requeued_unseen(attempts)):
+        lacks.append(
+            f"job {job_id} seems to have been requeued, and only its last attempt is here, "
+            "as when --duplicates is left out"
+        )
+    if not steps and attempts["ran"].any():
+        lacks.append("there are no steps, as with -X, so a failure behind a requeue cannot show")
+    if cut := attempts["job_id"].str.ends_with("+").sum():
+        lacks.append(f"{count(int(cut), 'job id')} ending in + may hide requeues")
+    if lacks:
+        warn(f"{'; '.join(lacks)}. For a whole dump, run: {ADVICE}")
+
+
+def _requeued_unseen(attempts: pl.DataFrame) -> str | None:
+    # Ids rise with time, but a requeue resets Submit.
+    plain = (
+        attempts.select("job_id", "submit", "restarts", "cluster")
+        .with_columns(number=pl.col("job_id").cast(pl.Int64, strict=False))
+        .sort("number")
+    )
+    later_ids = pl.when(pl.col("number").is_not_null()).then("submit").cum_min(reverse=True)
+    is_late = pl.col("submit") > later_ids.over("cluster") + _LATE_S
+    suspects = plain.filter((pl.col("restarts") > 0) | is_late)
+    return suspects["job_id"][0] if suspects.height else None

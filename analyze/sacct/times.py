@@ -1,0 +1,122 @@
+"""Reads sacct's instants in their many spellings, and places wall times in their zone."""
+
+import numpy as np
+import polars as pl
+
+from keepstep.analyze.zones import FIRST_INSTANT, LAST_INSTANT, QUARTER_HOUR_S, Zone, shifts_s
+from keepstep.errors import InputError
+
+NO_VALUE = ["", "Unknown", "None", "INVALID", "N/A", "NA", "NaN", "nan", "NaT", "NULL", "null", "-"]
+# SLURM_TIME_FORMAT=relative leaves out the date.
+RELATIVE = r"^(?:(?:Ystday|Tomorr|[A-Z][a-z]{2}|\d{1,2} [A-Z][a-z]{2}) )?\d\d:\d\d(?::\d\d)?$"
+_SPREADSHEET = (
+    r"^(?P<a>\d{1,4})[-/.](?P<b>\d{1,2})[-/.](?P<c>\d{1,4})[T ,]+(?P<hour>\d{1,2}):(?P<minute>\d\d)"
+    r"(?::(?P<second>\d\d)(?:[.,]\d+)?)? ?(?P<half>[AaPp][Mm])? ?(?P<offset>Z|UTC|[+-]\d\d:?\d\d)?$"
+)
+
+
+class Clock:
+    """One for each file, since a file keeps to one order of day and month."""
+
+    def __init__(self, zone: Zone, source: str) -> None:
+        self._zone, self._source = zone, source
+        self._day_first: bool | None = None
+
+    def learn(self, rows: pl.DataFrame, names: list[str]) -> None:
+        """Settles whether 01/02/2025 is in January, from dates that can be read only one way."""
+        texts = pl.concat([rows[name].head(1000) for name in names])
+        if self._day_first is not None or not texts.str.contains(r"^\d{1,2}[-/.]\d+[-/.]").any():
+            return
+        dates = rows.unpivot(names, index="line").with_columns(
+            pl.col("value").str.extract(rf"^{shape}[-/.]\d", 1).cast(pl.Int64).alias(name)
+            for name, shape in (("a", r"(\d\d?)[-/.]\d\d?"), ("b", r"\d\d?[-/.](\d\d?)"))
+        )
+        dates = dates.drop_nulls("a")
+        doubtful = dates.filter(pl.col("a") != pl.col("b"))
+        if (dates["a"] > 12).any() or dates["value"].str.contains(r"^\d+\.").any():
+            self._day_first = True
+        elif (dates["b"] > 12).any():
+            self._day_first = False
+        elif doubtful.height:
+            line, _, value, *_ = doubtful.row(0)
+            raise InputError(
+                f"{self._source}, line {line}: {value[:40]!r} does not show which is the day and "
+                "which the month; save the dates like 2025-01-31T09:30:00"
+            )
+
+    def read(self, text: pl.Series) -> tuple[pl.Series, pl.Series | None]:
+        """Epoch seconds; and where an hour repeats, how much later the other reading is."""
+        known = text.len() - text.null_count()
+        first = text.drop_nulls().head(20)
+        fixed = wall = pl.Series(dtype=pl.Int64).extend_constant(None, text.len())
+        if first.str.contains("T", literal=True).any():
+            wall = text.str.to_datetime("%Y-%m-%dT%H:%M:%S", strict=False, cache=False)
+            wall = wall.dt.epoch("s")
+        else:
+            fixed = text.cast(pl.Int64, strict=False)
+        if wall.count() + fixed.count() < known:
+            odd = (wall.is_null() & fixed.is_null() & ~text.is_in(NO_VALUE)).arg_true()
+            if odd.len():
+                parsed = self._read_odd(text.gather(odd))
+                wall = wall.clone().scatter(odd, parsed["wall"])
+                fixed = fixed.clone().scatter(odd, parsed["fixed"])
+        instants, later_s = self._place(_plausible(wall))
+        return instants.fill_null(_plausible(fixed)), later_s
+
+    def _read_odd(self, text: pl.Series) -> pl.DataFrame:
+        parts = text.str.extract_groups(_SPREADSHEET).struct.unnest().with_columns(text=text)
+        a, b, c, hour, minute, second = (
+            pl.col(name).cast(pl.Int64, strict=False)
+            for name in ("a", "b", "c", "hour", "minute", "second")
+        )
+        half, offset = pl.col("half").str.to_uppercase(), pl.col("offset").str.replace(":", "")
+        hour = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + (half == "PM") * 12)
+        year = pl.when(c < 100).then(c + 2000).otherwise(c)
+        month, day = (b, a) if self._day_first else (a, b)
+        date = (
+            pl.when(a > 31)
+            .then(pl.format("{}-{}-{}", a, b, c))
+            .otherwise(pl.format("{}-{}-{}", year, month, day))
+            .str.to_date("%Y-%m-%d", strict=False)
+        )
+        wall = date.cast(pl.Int64) * 86400 + hour * 3600 + minute * 60 + second.fill_null(0)
+        wall = pl.when((hour < 24) & (minute < 60)).then(wall)
+        packed = offset.cast(pl.Int64, strict=False).fill_null(0)
+        offset_s = packed.sign() * (packed.abs() // 100 * 3600 + packed.abs() % 100 * 60)
+        epoch = pl.col("text").str.extract(r"^(\d+)(?:\.0+)?$").cast(pl.Int64, strict=False)
+        return parts.select(
+            wall=pl.when(offset.is_null()).then(wall),
+            fixed=pl.when(offset.is_not_null()).then(wall - offset_s).otherwise(epoch),
+        )
+
+    def _place(self, wall: pl.Series) -> tuple[pl.Series, pl.Series | None]:
+        if wall.count() == 0:
+            return wall, None
+        days = (wall // 86400).drop_nulls().unique()
+        by_day = {shifts_s((day + i) * 86400, self._zone) for day in days for i in (0, 1)}
+        if len(by_day) == 1:
+            return wall + by_day.pop()[0], None
+        quarters, places = np.unique(wall.fill_null(0) // QUARTER_HOUR_S, return_inverse=True)
+        shifts = np.array([shifts_s(int(q) * QUARTER_HOUR_S, self._zone) for q in quarters])[places]
+        return wall + pl.Series(shifts[:, 0]), pl.Series(shifts[:, 1] - shifts[:, 0])
+
+
+def _plausible(instants: pl.Series) -> pl.Series:
+    inside = instants.is_between(FIRST_INSTANT, LAST_INSTANT)
+    return instants if inside.all() else instants.set(~inside.fill_null(True), None)
+
+
+def settle(rows: pl.DataFrame) -> pl.DataFrame:
+    """In the hour that repeats, takes the readings that agree with Elapsed and with each other."""
+    submit, start, end = (pl.col(name) for name in ("submit", "start", "end"))
+    submit_s, start_s, end_s = (pl.col(f"{name}_later_s") for name in ("submit", "start", "end"))
+    excess_s = end - start - pl.col("elapsed_s")
+    start_is_late = (start < submit) | ((excess_s >= start_s) & (end_s == 0))
+    rows = rows.with_columns(start + start_s * start_is_late.fill_null(False))
+    end_is_late = (end < start) | (excess_s <= -end_s)
+    # Most jobs start soon, so a submission takes the reading nearest before the start.
+    submit_is_late = submit + submit_s <= start
+    return rows.with_columns(
+        end + end_s * end_is_late.fill_null(False),
+        submit + submit_s * submit_is_late.fill_null(False),
+    )

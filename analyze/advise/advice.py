@@ -1,0 +1,312 @@
+"""Puts the failure rate and the costs together into one answer, and says where each came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from keepstep.analyze import exposure
+from keepstep.analyze.advise import alternatives, backtest, failures, figures, rate
+from keepstep.analyze.advise.alternatives import Alternative
+from keepstep.analyze.advise.backtest import Backtest
+from keepstep.analyze.advise.failures import Observed
+from keepstep.analyze.advise.figures import Figure
+from keepstep.analyze.advise.model import Model
+from keepstep.analyze.advise.rate import Rate, Spells
+from keepstep.analyze.timeline import Timeline
+from keepstep.config.policy import DEFAULT_NODE_MTBF_S, Interval
+from keepstep.errors import InputError
+from keepstep.rules.interval import Costs
+from keepstep.units import count, format_duration, format_instant
+
+FLAGS = {
+    "mtbf_s": "--mtbf",
+    "blocking_s": "--cost",
+    "lag_s": "--lag",
+    "restart_s": "--restart",
+    "detect_s": "--detect",
+    "requeue_s": "--requeue-wait",
+    "step_s": "--step-time",
+    "limit_s": "--time-limit",
+    "nodes": "--nodes",
+    "node_mtbf_s": "--node-mtbf",
+}
+SHORTEST_S, LONGEST_S = 1e-6, 1e12
+_HOPELESS = 1e-3
+
+
+@dataclass(frozen=True)
+class Question:
+    given: dict[str, float]  # by the names in FLAGS
+    at: Interval | None = None
+    count: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    backtest: bool = False
+    prior: Figure = field(default=Figure(DEFAULT_NODE_MTBF_S, "the default prior"))
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The answer under another failure rate."""
+
+    mtbf_s: float
+    interval_s: float
+    goodput: float
+
+
+@dataclass
+class Advice:
+    model: Model
+    figures: dict[str, Figure]
+    interval_s: float
+    near_optimal_s: tuple[float, float]
+    goodput: float
+    notes: list[str]
+    at_s: float | None = None
+    observed: Observed | None = None
+    rate: Rate | None = None
+    confidence: tuple[Variant, Variant | None] | None = None  # at the ends of the 95% interval
+    if_ambiguous: Variant | None = None
+    alternatives: list[Alternative] = field(default_factory=list)
+    backtest: Backtest | None = None
+
+    @property
+    def interval_steps(self) -> int | None:
+        if (step := self.figures.get("step_s")) is None:
+            return None
+        below = max(int(self.interval_s / step.value), 1)
+        return max(below, below + 1, key=lambda steps: self._as_steps(steps * step.value))
+
+    @property
+    def goodput_at(self) -> float | None:
+        return None if self.at_s is None else self.model.goodput(self.at_s)
+
+    def _as_steps(self, interval_s: float) -> tuple[bool, float]:
+        return interval_s >= self.model.costs.lag_s, self.model.goodput(interval_s)
+
+
+def advise(question: Question, timeline: Timeline | None = None) -> Advice:
+    _check(question, timeline)
+    counted = failures.is_counted(question.count, question.ignore)
+    known = figures.measure(timeline) if timeline else {}
+    known |= {name: Figure(value, FLAGS[name]) for name, value in question.given.items()}
+    if "blocking_s" not in known:
+        found = "no source shows how long a save blocks" if timeline else "the cost is missing"
+        raise InputError(f"{found}; give --cost, the time for which one save blocks training")
+    for name in ("lag_s", "restart_s"):
+        known.setdefault(name, Figure(0.0, f"taken as 0; give {FLAGS[name]}"))
+    notes: list[str] = []
+    timed = _timed(timeline, known, notes) if timeline else None
+    history = _History(timed, counted, known, question, notes) if timed is not None else None
+    if "mtbf_s" not in known:
+        known["mtbf_s"] = history.mtbf() if history else _from_prior(known, question)
+
+    model = _model(known, history.shape if history else 1.0, notes)
+    best_s = model.best_s()
+    advice = Advice(
+        model, known, best_s, model.near_optimal_s(best_s), model.goodput(best_s), notes
+    )
+    advice.at_s = _at_s(question.at, known)
+    value = {name: figure.value for name, figure in known.items()}
+    advice.alternatives = alternatives.price(
+        model,
+        detect_s=value.get("detect_s"),
+        requeue_s=value.get("requeue_s"),
+        nodes=round(value["nodes"]) if "nodes" in value else None,
+        step_s=value.get("step_s"),
+    )
+    if history:
+        history.add_to(advice)
+    _explain(advice)
+    return advice
+
+
+def _check(question: Question, timeline: Timeline | None) -> None:
+    given = question.given
+    for name, value in given.items():
+        may_be_zero = name in ("lag_s", "restart_s", "detect_s", "requeue_s")
+        if not (SHORTEST_S <= value <= LONGEST_S or (may_be_zero and value == 0)):
+            raise InputError(
+                f"{FLAGS[name]} is {value:g}, and must be from {SHORTEST_S:g} to {LONGEST_S:g}"
+            )
+    if "mtbf_s" in given and "node_mtbf_s" in given:
+        raise InputError("--mtbf is the whole job's and --node-mtbf is one node's; give only one")
+    if given.get("detect_s", 0) + given.get("requeue_s", 0) > given.get("restart_s", 2 * LONGEST_S):
+        raise InputError("--detect and --requeue-wait are parts of --restart, and add up to more")
+    if question.backtest and (timeline is None or "mtbf_s" in given):
+        raise InputError("--backtest learns from a history: give a run or --sacct, and no --mtbf")
+
+
+def _timed(timeline: Timeline, known: dict[str, Figure], notes: list[str]) -> pl.DataFrame | None:
+    table = exposure.table(timeline)
+    timed = table.drop_nulls("seconds")
+    if not timed["seconds"].sum():
+        if "mtbf_s" in known or "nodes" in known:
+            notes.append("The input shows no running time.")
+            return None
+        raise InputError(
+            "the input shows no running time (sacct needs Elapsed, or Start and End); "
+            "give --mtbf, or --nodes to use the prior"
+        )
+    if untimed := table.height - timed.height:
+        notes.append(f"Left out {count(untimed, 'attempt')} of unknown length.")
+    return timed
+
+
+def _prior(known: dict[str, Figure], question: Question) -> Figure:
+    return known.get("node_mtbf_s", question.prior)
+
+
+def _from_prior(known: dict[str, Figure], question: Question) -> Figure:
+    if "nodes" not in known:
+        raise InputError(
+            "the failure rate is missing; give --mtbf, a run, --sacct or --log, "
+            "or --nodes to use the site's prior"
+        )
+    prior = _prior(known, question)
+    source = f"{prior.source} of {format_duration(prior.value)} a node; no failure was observed"
+    return Figure(prior.value / known["nodes"].value, source)
+
+
+class _History:
+    """The failure rate, as the running times show it."""
+
+    def __init__(
+        self,
+        timed: pl.DataFrame,
+        counted: pl.Expr,
+        known: dict[str, Figure],
+        question: Question,
+        notes: list[str],
+    ) -> None:
+        self._timed, self._counted, self._question = timed, counted, question
+        self._prior = _prior(known, question)
+        self._is_used = "mtbf_s" not in known
+        usual = _usual(timed, "nodes")
+        if usual and "nodes" not in known:
+            known["nodes"] = Figure(usual[0], "the size with most of the node-hours")
+        limit = _usual(timed, "limit_s")
+        if limit and limit[1] >= 0.9 and "limit_s" not in known:
+            known["limit_s"] = Figure(limit[0], "Slurm")
+        self._nodes = known["nodes"].value if "nodes" in known else 1.0
+        self._usual_nodes = usual[0] if usual else self._nodes
+        if self._is_used and not usual:
+            notes.append("The input gives no sizes, so its jobs are taken to be the size of yours.")
+        elif self._is_used and (timed["nodes"] != self._nodes).any():
+            notes.append(
+                f"Jobs are pooled by node-hours and scaled to {count(round(self._nodes), 'node')}, "
+                "which assumes that nodes fail independently and alike."
+            )
+        self._spells = failures.spells(timed, counted, self._usual_nodes)
+        self._rate = rate.estimate(self._spells)
+        self.shape = self._rate.shape if self._is_used else 1.0
+
+    def mtbf(self) -> Figure:
+        found = self._rate
+        mtbf_s, has_prior = found.with_prior_s(self._nodes, self._prior.value)
+        source = count(found.failures, "failure")
+        if found.since is not None:
+            dated = not self._timed["start"].has_nulls()
+            when = f"on {format_instant(found.since)[:10]}" if dated else "part-way"
+            source += f" since the rate changed {when}"
+        if has_prior:
+            prior = f"{self._prior.source} of {format_duration(self._prior.value)} a node"
+            source = f"{prior}, weighed as one failure beside the {source} seen"
+        elif found.failures < rate.FEW:
+            source += f", few but enough to rule out {self._prior.source}"
+        if found.shape != 1:
+            source += f"; a Weibull fit with shape {found.shape:.2f}"
+        return Figure(max(mtbf_s, SHORTEST_S), source)
+
+    def add_to(self, advice: Advice) -> None:
+        advice.observed = failures.observe(self._timed, self._counted)
+        if not self._is_used:
+            return
+        advice.rate, model = self._rate, advice.model
+        if exposure_s := self._rate.node_s / self._nodes:
+            low_s, high_s = rate.interval95_s(self._rate.failures, exposure_s)
+            if self._rate.shape != 1 and high_s:
+                # The count's uncertainty, carried to the fitted mean.
+                mean_s, power = exposure_s / self._rate.failures, 1 / self._rate.shape
+                low_s, high_s = (
+                    model.costs.mtbf_s * (s / mean_s) ** power for s in (low_s, high_s)
+                )
+            advice.confidence = _variant(model, low_s), _variant(model, high_s) if high_s else None
+        wider = self._counted | (pl.col("kind") == exposure.Kind.AMBIGUOUS.value)
+        spells = failures.spells(self._timed, wider, self._usual_nodes)
+        if spells.failed.sum() > self._spells.failed.sum():
+            other = self._refitted(model, spells)
+            advice.if_ambiguous = _variant(other, other.costs.mtbf_s)
+        if self._question.backtest:
+            # An attempt's own length is the limit that it ran under.
+            free = replace(model, limit_s=None)
+            advice.backtest = backtest.run(
+                self._spells,
+                model.costs,
+                self._nodes,
+                lambda past: self._refitted(free, past).best_s(),
+            )
+
+    def _refitted(self, model: Model, spells: Spells) -> Model:
+        found = rate.estimate(spells)
+        mtbf_s = max(found.with_prior_s(self._nodes, self._prior.value)[0], SHORTEST_S)
+        return replace(model, costs=replace(model.costs, mtbf_s=mtbf_s), shape=found.shape)
+
+
+def _usual(timed: pl.DataFrame, column: str) -> tuple[float, float] | None:
+    """The value that holds most of the node-hours, and its share of them."""
+    weight = (pl.col("seconds") * pl.col("nodes").fill_null(1)).sum()
+    shares = timed.group_by(column).agg(weight).with_columns(pl.col("seconds") / pl.sum("seconds"))
+    shares = shares.filter(pl.col(column) > 0).sort("seconds", column)
+    return (shares[column][-1], shares["seconds"][-1]) if shares.height else None
+
+
+def _variant(model: Model, mtbf_s: float) -> Variant:
+    other = replace(model, costs=replace(model.costs, mtbf_s=max(mtbf_s, SHORTEST_S)))
+    return Variant(mtbf_s, best_s := other.best_s(), other.goodput(best_s))
+
+
+def _model(known: dict[str, Figure], shape: float, notes: list[str]) -> Model:
+    costs = Costs(*(known[name].value for name in ("mtbf_s", "blocking_s", "lag_s", "restart_s")))
+    limit = known.get("limit_s")
+    model = Model(costs, shape, limit.value if limit else None)
+    if limit is None or model.longest_s > 0:
+        return model
+    never = (
+        f"a restart, a save and its commit take {format_duration(limit.value - model.longest_s)}, "
+        f"and the time limit is {format_duration(limit.value)}: such a job could never finish"
+    )
+    if limit.source == FLAGS["limit_s"]:
+        raise InputError(never)
+    notes.append(f"Slurm's time limit is ignored, because {never}.")
+    del known["limit_s"]
+    return Model(costs, shape)
+
+
+def _at_s(at: Interval | None, known: dict[str, Figure]) -> float | None:
+    if at is None:
+        return known["current_s"].value if "current_s" in known else None
+    if at.steps and "step_s" not in known:
+        raise InputError("--at in steps needs --step-time")
+    at_s = at.steps * known["step_s"].value if at.steps else at.seconds
+    if at_s is None or not SHORTEST_S <= at_s <= LONGEST_S:
+        raise InputError(f"--at takes steps or a duration from {SHORTEST_S:g} to {LONGEST_S:g} s")
+    known["current_s"] = Figure(at_s, "--at")
+    return at_s
+
+
+def _explain(advice: Advice) -> None:
+    model, notes = advice.model, advice.notes
+    if advice.goodput < _HOPELESS:
+        notes.append(
+            "Failures come faster than the job can restart and save, so it could never finish "
+            "in practice. No interval mends that: make saves or restarts cheaper, or the job smaller."
+        )
+    if advice.interval_s <= model.costs.lag_s:
+        notes.append("The commit lag sets the interval, because only one save is in flight.")
+    if advice.interval_s >= model.longest_s * (1 - 1e-9):
+        notes.append("Failures are so rare that one save, before the time limit, is best.")
+    elif model.limit_s is not None:
+        notes.append("The goodput includes a last save and a restart at every time limit.")
+    if advice.at_s is not None and advice.at_s < model.costs.lag_s:
+        notes.append("The given interval is shorter than the commit lag, and is priced as the lag.")

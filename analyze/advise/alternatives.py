@@ -1,0 +1,88 @@
+"""Prices the changes that are worth more than a tuned interval, each at its own best interval."""
+
+import math
+from dataclasses import dataclass, replace
+
+from keepstep.analyze.advise.model import Model
+from keepstep.units import count, format_duration
+
+# Assumptions, which each row states.
+COPY_SHARE = 0.1  # of a blocking save, for the copy to memory
+HANG_TIMEOUT_S = 60.0
+REPAIR_S = 86400.0
+
+
+@dataclass(frozen=True)
+class Alternative:
+    name: str
+    assumption: str  # or, with no goodput, what it would take to price it
+    interval_s: float | None = None
+    goodput: float | None = None
+
+
+def price(
+    model: Model,
+    *,
+    detect_s: float | None,
+    requeue_s: float | None,
+    nodes: int | None,
+    step_s: float | None,
+) -> list[Alternative]:
+    priced = (
+        _asynchronous(model),
+        _shorter_timeout(model, detect_s, step_s),
+        _spares(model, requeue_s, nodes),
+    )
+    found = [alternative for alternative in priced if alternative]
+    return sorted(found, key=lambda alternative: -(alternative.goodput or 0))
+
+
+def _asynchronous(model: Model) -> Alternative | None:
+    costs = model.costs
+    if costs.lag_s >= costs.blocking_s:
+        return None  # the writing is in the background already
+    copy_s, lag_s = costs.blocking_s * COPY_SHARE, costs.lag_s + costs.blocking_s
+    assumption = (
+        f"a save blocks for {format_duration(copy_s)} and commits {format_duration(lag_s)} later"
+    )
+    return _at_best("asynchronous saves", assumption, model, blocking_s=copy_s, lag_s=lag_s)
+
+
+def _shorter_timeout(
+    model: Model, detect_s: float | None, step_s: float | None
+) -> Alternative | None:
+    name = "a shorter hang timeout"
+    if detect_s is None:
+        return Alternative(name, "give --detect, the part of a restart spent unnoticed")
+    timeout_s = max(HANG_TIMEOUT_S, 3 * (step_s or 0))
+    if detect_s <= timeout_s:
+        return None
+    assumption = (
+        f"faults are noticed in {format_duration(timeout_s)}, not {format_duration(detect_s)}"
+    )
+    restart_s = max(model.costs.restart_s - detect_s, 0.0) + timeout_s
+    return _at_best(name, assumption, model, restart_s=restart_s)
+
+
+def _spares(model: Model, requeue_s: float | None, nodes: int | None) -> Alternative | None:
+    if requeue_s is None or nodes is None:
+        lacking = ["--requeue-wait"] * (requeue_s is None) + ["--nodes"] * (nodes is None)
+        return Alternative("spares", f"give {' and '.join(lacking)}")
+    if not requeue_s:
+        return None
+    # Spares last until the allocation ends or a failed node is back.
+    span_s = min(model.limit_s or math.inf, REPAIR_S)
+    spares = max(math.ceil(span_s / model.costs.mtbf_s), 1)
+    assumption = (
+        f"{count(spares, 'idle node')}, charged for, to cover {format_duration(span_s)} and skip "
+        f"a requeue of {format_duration(requeue_s)}"
+    )
+    restart_s = max(model.costs.restart_s - requeue_s, 0.0)
+    priced = _at_best("spares", assumption, model, restart_s=restart_s)
+    return replace(priced, goodput=(priced.goodput or 0) * nodes / (nodes + spares))
+
+
+def _at_best(name: str, assumption: str, model: Model, **costs: float) -> Alternative:
+    changed = replace(model, costs=replace(model.costs, **costs))
+    best_s = changed.best_s()
+    return Alternative(name, assumption, best_s if best_s > 0 else None, changed.goodput(best_s))

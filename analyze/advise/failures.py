@@ -1,0 +1,76 @@
+"""Decides which ends count as failures, and keeps the tally of what was left out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from keepstep.analyze.advise.rate import Spells, interval95_s
+from keepstep.analyze.exposure import Kind
+from keepstep.errors import InputError
+from keepstep.events.types import Cause
+
+GROUPS = {"ambiguous": Kind.AMBIGUOUS, "bugs": Kind.BUG}
+
+
+@dataclass(frozen=True)
+class Tally:
+    cause: str
+    kind: Kind
+    attempts: int
+    counted: bool
+
+
+@dataclass(frozen=True)
+class Observed:
+    interruptions: int
+    exposure_s: float
+    mtbf_s: float | None
+    mtbf_ci95_s: tuple[float, float | None]
+    node_s: float | None
+    tally: list[Tally]
+
+
+def is_counted(count: Sequence[str], ignore: Sequence[str]) -> pl.Expr:
+    """Both lists hold causes, `ambiguous` or `bugs`. A named cause overrides its group."""
+    for name in (*count, *ignore):
+        if name not in GROUPS and name not in [c.value for c in Cause if c is not Cause.COMPLETED]:
+            known = ", ".join([*GROUPS, *(c.value for c in Cause if c is not Cause.COMPLETED)])
+            raise InputError(f"{name[:40]!r} cannot be counted or ignored; choose from {known}")
+    if both := set(count) & set(ignore):
+        raise InputError(f"--count and --ignore both name {min(both)}")
+    kinds = [Kind.FAILURE.value, *(GROUPS[name].value for name in count if name in GROUPS)]
+    cause = pl.col("cause").fill_null("")
+    return (pl.col("kind").is_in(kinds) | cause.is_in(list(count))) & ~cause.is_in(list(ignore))
+
+
+def observe(timed: pl.DataFrame, counted: pl.Expr) -> Observed:
+    groups = timed.group_by("cause", "kind", counted=counted).len().drop_nulls("cause")
+    tally = [
+        Tally(cause, Kind(kind), attempts, is_in)
+        for cause, kind, is_in, attempts in groups.sort(
+            "len", "cause", descending=[True, False]
+        ).rows()
+    ]
+    failures = sum(entry.attempts for entry in tally if entry.counted)
+    exposure_s = float(timed["seconds"].sum())
+    is_sized = not timed["nodes"].has_nulls()
+    return Observed(
+        interruptions=failures,
+        exposure_s=exposure_s,
+        mtbf_s=exposure_s / failures if failures else None,
+        mtbf_ci95_s=interval95_s(failures, exposure_s),
+        node_s=float((timed["seconds"] * timed["nodes"]).sum()) if is_sized else None,
+        tally=tally,
+    )
+
+
+def spells(timed: pl.DataFrame, counted: pl.Expr, usual_nodes: float) -> Spells:
+    """Attempts of unknown size take the usual one, and undated ones follow each other."""
+    seconds = timed["seconds"].to_numpy()
+    start = (
+        np.cumsum(seconds) - seconds if timed["start"].has_nulls() else timed["start"].to_numpy()
+    )
+    nodes = timed["nodes"].replace(0, None).fill_null(usual_nodes).to_numpy()
+    return Spells(start, seconds, nodes, timed.select(counted).to_series().to_numpy())

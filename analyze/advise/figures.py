@@ -1,0 +1,113 @@
+"""The costs that the advisor needs, measured on the timeline, each with where it came from."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import polars as pl
+
+from keepstep.analyze.ledger import median_step_s
+from keepstep.analyze.timeline import Allocation, Generation, Run, Save, Timeline
+from keepstep.units import count
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    source: str
+
+
+def measure(timeline: Timeline) -> dict[str, Figure]:
+    """Any of blocking_s, lag_s, restart_s, detect_s, requeue_s, step_s and current_s."""
+    runs = timeline.runs
+    generations = [generation for run in runs for generation in run.generations()]
+    timed = [[save for save in g.saves if save.blocking_s] for g in generations]
+    saves, which = _past_the_first(timed)
+    steps_s = [step_s for run in runs if (step_s := median_step_s(run))]
+    restarts = [restart for run in runs for restart in _restarts(run)]
+    figures = {
+        "blocking_s": _median([save.blocking_s for save in saves], "save", which),
+        "lag_s": _median([save.lag_s for save in saves], "save", which),
+        "step_s": Figure(steps_s[-1], "the median step") if steps_s else None,
+        "current_s": _median(list(_intervals_s(generations)), "interval"),
+    }
+    for index, name in enumerate(("restart_s", "detect_s", "requeue_s")):
+        figures[name] = _median([parts[index] for parts in restarts], "restart")
+    if not restarts:
+        figures |= _without_restarts(timeline)
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def _median(values: Sequence[float | None], noun: str, remark: str = "") -> Figure | None:
+    known = [value for value in values if value is not None]
+    source = f"the median of {count(len(known), noun)}" if len(known) > 1 else f"one {noun}"
+    return Figure(statistics.median(known), source + remark) if known else None
+
+
+def _past_the_first(saves: list[list[Save]]) -> tuple[list[Save], str]:
+    """A process's first save allocates buffers and plans its layout, and can be many times slower."""
+    if later := [save for own in saves for save in own[1:]]:
+        return later, ", not counting first saves"
+    return [save for own in saves for save in own], "; a first save, which is often slow"
+
+
+def _intervals_s(generations: list[Generation]) -> Iterator[float]:
+    """Compute time between saves, in the latest generation that shows some."""
+    for generation in reversed(generations):
+        saves = [save for save in generation.saves if save.at is not None]
+        if generation.loop_ended_at is not None or (
+            generation.interruption and generation.interruption.planned and len(saves) > 2
+        ):
+            saves = saves[:-1]  # a last save is not on the schedule
+        gaps = [(b.at or 0) - (a.at or 0) - (a.blocking_s or 0) for a, b in pairwise(saves)]
+        if gaps := [gap for gap in gaps if gap > 0]:
+            yield from gaps
+            return
+
+
+def _restarts(run: Run) -> Iterator[tuple[float, float, float]]:
+    """From each fault until steps run at full pace; and of that, the detection and the queue."""
+    placed = [(a, generation) for a in run.allocations for generation in a.generations]
+    for (left, failed), (entered, following) in pairwise(placed):
+        blow, back_at = failed.interruption, _at_pace(following)
+        if not run.dated or blow is None or blow.planned or back_at is None:
+            continue
+        fault_at = blow.fault_at if blow.fault_at is not None else failed.ended_at
+        if fault_at is not None and back_at >= fault_at:
+            detect_s = max((failed.ended_at or fault_at) - fault_at, 0.0)
+            yield back_at - fault_at, detect_s, _queued_s(failed, left, entered)
+
+
+def _queued_s(failed: Generation, left: Allocation, entered: Allocation) -> float:
+    if left is entered or entered.start is None or failed.ended_at is None:
+        return 0.0
+    return max(entered.start - failed.ended_at, 0.0)
+
+
+def _at_pace(generation: Generation) -> float | None:
+    if not generation.spans:
+        return None
+    first, *rest = generation.spans[:2]
+    return max(first.since, first.at - first.steps * rest[0].median_s) if rest else first.since
+
+
+def _without_restarts(timeline: Timeline) -> dict[str, Figure | None]:
+    """Lower bounds: a start-up from the runs, and the wait after a failure from sacct."""
+    starts = [
+        back_at - allocation.start
+        for run in timeline.runs
+        for allocation in run.allocations
+        if allocation.generations and allocation.start is not None
+        if (back_at := _at_pace(allocation.generations[0])) and back_at > allocation.start
+    ]
+    start, wait = _median(starts, "start-up"), None
+    if timeline.attempts is not None:
+        waits = timeline.attempts.filter(~pl.col("planned"), pl.col("resumed_s") >= 0)["resumed_s"]
+        wait = _median(waits.to_list(), "requeue wait")
+    parts = [figure for figure in (start, wait) if figure]
+    source = f"at least {' plus '.join(part.source for part in parts)}"
+    return {
+        "restart_s": Figure(sum(part.value for part in parts), source) if parts else None,
+        "requeue_s": wait,
+    }

@@ -1,0 +1,120 @@
+"""What to change, ranked by the time that each change would win back."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from keepstep.analyze.advise.alternatives import COPY_SHARE, HANG_TIMEOUT_S
+from keepstep.analyze.ledger import AT_MOST, Ledger
+from keepstep.analyze.timeline import OPAQUE, Part
+from keepstep.events.types import Cause
+from keepstep.units import count, format_duration
+
+_WORTH_SAYING = 0.001  # of the wall time
+
+
+@dataclass(frozen=True)
+class Lever:
+    name: str
+    action: str
+    seconds: float
+    hours: float | None  # of GPUs, or of nodes
+    bound: str | None  # None for an estimate
+
+
+def rank(ledger: Ledger) -> list[Lever]:
+    """Levers overlap, so their gains do not add up."""
+    worthwhile = [
+        lever for lever in _levers(ledger) if lever.seconds > _WORTH_SAYING * (ledger.wall_s or 0)
+    ]
+    return sorted(worthwhile, key=lambda lever: (lever.hours or 0, lever.seconds), reverse=True)
+
+
+def _levers(ledger: Ledger) -> Iterator[Lever]:
+    spent = {part: seconds or 0.0 for part, seconds in ledger.seconds.items()}
+
+    def lever(name: str, action: str, part: Part, seconds: float | None = None) -> Lever:
+        """Without `seconds`, all of the part is at stake, which is only a bound."""
+        hours, gain_s = ledger.hours[part], spent[part] if seconds is None else seconds
+        if hours is not None and spent[part]:
+            hours *= gain_s / spent[part]
+        return Lever(name, action, gain_s, hours, AT_MOST if seconds is None else None)
+
+    saves = ledger.checkpoints
+    if (saves.lag_s or 0) < (saves.blocking_s or 0) and not ledger.run.supervised:
+        action = "Save in the background, so that only the copy to memory blocks"
+        gain_s = spent[Part.CHECKPOINT] * (1 - COPY_SHARE)
+        yield lever("asynchronous saves", action, Part.CHECKPOINT, gain_s)
+
+    planned_s = _lost_at_planned_ends_s(ledger)
+    action = "Save when the time limit or a preemption is announced (sbatch --signal)"
+    yield lever("save before the end", action, Part.REWORK, planned_s)
+    yield from _interval(ledger, spent[Part.CHECKPOINT], spent[Part.REWORK] - planned_s)
+
+    timeout_s = max(HANG_TIMEOUT_S, 3 * (ledger.steps.median_s or 0))
+    hangs_s = [_hang_s(ledger, index) for index in range(len(ledger.interruptions))]
+    gain_s = min(sum(max(hang_s - timeout_s, 0.0) for hang_s in hangs_s), spent[Part.HANG])
+    action = f"End a stalled job after {format_duration(timeout_s)} without progress"
+    yield lever("hang timeout", action, Part.HANG, gain_s)
+
+    for name, action, part in (
+        ("start-up", "Shorten imports, compilation and data set-up", Part.STARTUP),
+        ("restore", "Load checkpoints faster", Part.RESTORE),
+        ("stragglers", "Replace or exclude the slow nodes", Part.STRAGGLER),
+        ("slow steps", "Find what slows steps: data loading, storage, throttling", Part.SLOWDOWN),
+        ("phases", "Evaluate less often, or in a job of its own", Part.PHASES),
+        ("requeue", "Restart inside the allocation, with spare nodes", Part.REQUEUE),
+    ):
+        yield lever(name, action, part)
+
+    if failed_s := _unseen_failed_s(ledger):
+        action = "Checkpoint the attempts that failed or timed out; --log shows what they kept"
+        unaccounted = lever("lost attempts", action, Part.UNACCOUNTED, failed_s)
+        yield Lever(unaccounted.name, action, failed_s, unaccounted.hours, AT_MOST)
+
+
+def _hang_s(ledger: Ledger, index: int) -> float:
+    return ledger.interruptions[index].detect_s or 0.0
+
+
+def _lost_at_planned_ends_s(ledger: Ledger) -> float:
+    announced = (Cause.TIME_LIMIT, Cause.PREEMPTED)
+    lost = sum(i.discarded_steps or 0 for i in ledger.interruptions if i.cause in announced)
+    if not (lost and ledger.steps.discarded):
+        return 0.0
+    return (ledger.seconds[Part.REWORK] or 0.0) * min(lost / ledger.steps.discarded, 1.0)
+
+
+def _interval(ledger: Ledger, saving_s: float, rework_s: float) -> Iterator[Lever]:
+    """Saving costs 1 / T and rework costs T, so their sum is least where they are equal."""
+    rates = [
+        hours / seconds
+        for part in (Part.CHECKPOINT, Part.REWORK)
+        if (hours := ledger.hours[part]) and (seconds := ledger.seconds[part])
+    ]
+    if saving_s and rework_s:
+        factor = (saving_s / rework_s) ** 0.5
+        gain_s, bound = (saving_s**0.5 - rework_s**0.5) ** 2, None
+        how = "less" if factor > 1 else "more"
+        action = f"Save about {max(factor, 1 / factor):.2g} times {how} often (see ckpt-advise)"
+    elif rework_s:
+        gain_s, bound, action = rework_s, AT_MOST, "Save more often (see ckpt-advise)"
+    elif (ledger.checkpoints.started or 0) > 1:
+        gain_s, bound = saving_s, AT_MOST
+        saves = count(ledger.checkpoints.started or 0, "save")
+        action = f"Save less often: no failure needed these {saves} (see ckpt-advise)"
+    else:
+        return
+    yield Lever(
+        "interval", action, gain_s, gain_s * statistics.fmean(rates) if rates else None, bound
+    )
+
+
+def _unseen_failed_s(ledger: Ledger) -> float:
+    total_s = 0.0
+    for generation in ledger.run.generations():
+        blow, since, until = generation.interruption, generation.launched_at, generation.ended_at
+        is_lost = blow is not None and blow.cause is not Cause.CANCELLED
+        if generation.blind == OPAQUE and is_lost and since is not None and until is not None:
+            total_s += max(until - since, 0.0)
+    return min(total_s, ledger.seconds[Part.UNACCOUNTED] or 0.0)

@@ -1,0 +1,140 @@
+"""The JSON documents. Times are seconds, instants are ISO 8601, and unknown is null."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import polars as pl
+
+from keepstep.analyze.advise.advice import Advice
+from keepstep.analyze.history import Summary
+from keepstep.analyze.ledger import Ledger
+from keepstep.analyze.report import ALLOCATED_GOODPUT, GOODPUT, Report
+from keepstep.rules.interval import daly_s, young_s
+from keepstep.units import format_instant
+
+SCHEMA = 1
+Document = dict[str, Any]
+_ATTEMPT_KEYS = (
+    *("job_id", "state", "start", "end", "elapsed_s", "nodes", "gpus", "cause", "planned"),
+    *("tasks", "name", "user", "account", "partition", "submit", "node", "evidence"),
+)
+
+
+def dumps(document: Document) -> str:
+    # ASCII only, so that no control character in a name reaches a terminal.
+    return json.dumps({"schema": SCHEMA, **document}, indent=2, allow_nan=False)
+
+
+def report(found: Report) -> Document:
+    document = _ledger(found.total)
+    document["levers"] = [
+        {
+            "lever": lever.name,
+            "action": lever.action,
+            "seconds": lever.seconds,
+            **_hours(found.total, lever.hours),
+            "bound": lever.bound,
+        }
+        for lever in found.levers
+    ]
+    unit = found.total.unit or "node"
+    document["definitions"] = {
+        "goodput": GOODPUT,
+        "allocated_goodput": ALLOCATED_GOODPUT.format(unit),
+    }
+    if len(found.ledgers) > 1:
+        document["runs"] = [_ledger(ledger) for ledger in found.ledgers]
+    return document
+
+
+def _ledger(ledger: Ledger) -> Document:
+    run = ledger.run
+    return {
+        "run": run.name,
+        "status": run.status,
+        "sources": run.sources,
+        "wall_s": ledger.wall_s,
+        "seconds": ledger.seconds,
+        **_hours(ledger, {**ledger.hours, "spares": ledger.spare_hours}),
+        "bounds": ledger.bounds,
+        "queue_s": ledger.queue_s,
+        "background_write_s": ledger.background_write_s,
+        "goodput": ledger.goodput,
+        "allocated_goodput": ledger.allocated_goodput,
+        "ideal_step_s": ledger.ideal_step_s,
+        "steps": asdict(ledger.steps),
+        "checkpoints": asdict(ledger.checkpoints),
+        "interruptions": [asdict(i) | {"at": _instant(i.at)} for i in ledger.interruptions],
+        "allocations": [
+            {
+                "job_id": allocation.job_id,
+                "state": allocation.state,
+                "start": _instant(allocation.start if run.dated else None),
+                "end": _instant(allocation.end if run.dated else None),
+                "nodes": allocation.nodes,
+                "gpus": allocation.gpus,
+                "generations": len(allocation.generations),
+            }
+            for allocation in run.allocations
+        ],
+        "notes": ledger.notes,
+    }
+
+
+def _hours(ledger: Ledger, hours: object) -> Document:
+    return {
+        f"{unit.lower()}_hours": hours if ledger.unit == unit else None for unit in ("GPU", "node")
+    }
+
+
+def _instant(epoch_s: float | None) -> str | None:
+    return None if epoch_s is None else format_instant(epoch_s)
+
+
+def attempt_table(attempts: pl.DataFrame) -> pl.DataFrame:
+    return attempts.select(_ATTEMPT_KEYS).with_columns(
+        pl.col("state").cast(pl.String),
+        *(pl.from_epoch(name).dt.replace_time_zone("UTC") for name in ("submit", "start", "end")),
+    )
+
+
+def history(attempts: pl.DataFrame, skipped_lines: int, summary: Summary) -> str:
+    """Text, because polars writes a million attempts in a fraction of Python's time."""
+    table = attempt_table(attempts).with_columns(
+        pl.col(pl.Datetime).dt.to_string("%Y-%m-%dT%H:%M:%S+00:00")
+    )
+    rows = table.write_ndjson().rstrip("\n").replace("\n", ",\n    ")
+    if not rows.isascii() or "\x7f" in rows:
+        rows = "".join(
+            c if c < "\x7f" else json.dumps(c)[1:-1].replace("\x7f", r"\u007f") for c in rows
+        )
+    text = dumps({"attempts": [], "skipped_lines": skipped_lines, "summary": asdict(summary)})
+    return text.replace("[]", f"[\n    {rows}\n  ]", 1) if rows else text
+
+
+def advice(found: Advice) -> Document:
+    costs, rate = found.model.costs, found.rate
+    ends = found.confidence
+    observed = dict.fromkeys(("interruptions", "exposure_s", "mtbf_s", "mtbf_ci95_s"))
+    return {
+        "interval_s": found.interval_s,
+        "interval_steps": found.interval_steps,
+        "near_optimal_s": found.near_optimal_s,
+        "goodput": found.goodput,
+        "at_s": found.at_s,
+        "goodput_at": found.goodput_at,
+        "young_s": young_s(costs),
+        "daly_s": daly_s(costs),
+        "mtbf_s": costs.mtbf_s,
+        "mtbf_ci95_s": [end.mtbf_s if end else None for end in ends] if ends else None,
+        "interval_ci95_s": [end.interval_s if end else None for end in ends] if ends else None,
+        "weibull_shape": found.model.shape if found.model.shape != 1 else None,
+        "rate_changed_at": _instant(rate.since) if rate and (rate.since or 0) > 1e8 else None,
+        "observed": asdict(found.observed) if found.observed else observed,
+        "if_ambiguous_count": asdict(found.if_ambiguous) if found.if_ambiguous else None,
+        "inputs": {name: asdict(figure) for name, figure in found.figures.items()},
+        "alternatives": [asdict(alternative) for alternative in found.alternatives],
+        "backtest": asdict(found.backtest) if found.backtest else None,
+        "notes": found.notes,
+    }

@@ -1,0 +1,182 @@
+"""Words a report."""
+
+from keepstep.analyze.ledger import Ledger
+from keepstep.analyze.output.views import (
+    Table,
+    View,
+    bounded,
+    duration,
+    moment,
+    number,
+    plain,
+    share,
+    words,
+)
+from keepstep.analyze.recovery import Recovery
+from keepstep.analyze.report import ALLOCATED_GOODPUT, GOODPUT, MEANINGS, Report
+from keepstep.analyze.timeline import Part, Status
+from keepstep.analyze.zones import Zone
+from keepstep.units import count
+
+
+def view(report: Report, zone: Zone, most_rows: int) -> View:
+    ledger, run = report.total, report.total.run
+    status = "no end seen" if run.status is Status.OPEN else run.status.value
+    alone = " alone" if len(run.sources) == 1 else ""
+    subtitle = (
+        f"{count(len(run.allocations), 'allocation')}, "
+        f"{count(len(ledger.interruptions), 'interruption')}, {status}. "
+        f"From {', '.join(map(_with_article, run.sources))}{alone}."
+    )
+    tables = [
+        _time(ledger),
+        _progress(ledger),
+        _runs(report, most_rows),
+        _interruptions(ledger, zone, most_rows),
+        _evidence(ledger, most_rows),
+        _levers(report),
+    ]
+    return View(run.name, subtitle, _headlines(ledger), [t for t in tables if t.rows], ledger.notes)
+
+
+def _with_article(source: str) -> str:
+    return "the event log" if source == "event log" else source
+
+
+def _headlines(ledger: Ledger) -> list[tuple[str, str, str]]:
+    bound = ledger.bounds.get(Part.USEFUL)
+    return [
+        ("Goodput", bounded(share(ledger.goodput), bound), GOODPUT),
+        (
+            "Allocated goodput",
+            bounded(share(ledger.allocated_goodput), bound),
+            ALLOCATED_GOODPUT.format(ledger.unit or "node"),
+        ),
+        (
+            "Wall time",
+            bounded(duration(ledger.wall_s), ledger.bounds.get("wall_s")),
+            "from the first allocation's start to the end of the run",
+        ),
+    ]
+
+
+def _time(ledger: Ledger) -> Table:
+    rows = []
+    for part in Part:
+        seconds, hours = ledger.seconds[part], ledger.hours[part]
+        fraction = seconds / ledger.wall_s if seconds is not None and ledger.wall_s else None
+        spent = bounded(duration(seconds), ledger.bounds.get(part))
+        rows.append([part.value, spent, share(fraction, ""), number(hours, ""), MEANINGS[part]])
+    if ledger.spare_hours:
+        rows.append(["spares", "", "", number(ledger.spare_hours), "nodes held in reserve"])
+    headers = ["", ">time", ">share", f">{ledger.unit}-hours", ""]
+    if ledger.unit is None:
+        headers, rows = headers[:3] + headers[4:], [row[:3] + row[4:] for row in rows]
+    caption = (
+        f"Not in the sum: the first queue wait ({duration(ledger.queue_s)}) and writing in the "
+        f"background ({duration(ledger.background_write_s)})."
+    )
+    return Table("Where the time went", headers, rows if ledger.wall_s is not None else [], caption)
+
+
+def _progress(ledger: Ledger) -> Table:
+    steps, saves, rows = ledger.steps, ledger.checkpoints, []
+    if steps.retained is not None:
+        seen = (
+            f"{steps.first:,} to {steps.last:,} seen, "
+            if steps.last and steps.first is not None
+            else ""
+        )
+        kept = f"{number(steps.retained)} retained, {number(steps.discarded)} discarded"
+        recoverable = "" if steps.recoverable is None else f"; recoverable at {steps.recoverable:,}"
+        rows.append([steps.unit, seen + kept + recoverable])
+    if ledger.ideal_step_s is not None or steps.median_s is not None:
+        origin = "given" if ledger.ideal_given else "estimated"
+        ideal = f"ideal {duration(ledger.ideal_step_s)} ({origin})"
+        rows.append(["step time", f"median {duration(steps.median_s)}, {ideal}"])
+    if saves.started is not None:
+        line = f"{saves.started:,} started, {number(saves.committed)} committed"
+        if saves.blocking_s is not None:
+            line += f"; a save blocks for {duration(saves.blocking_s)}"
+        if saves.lag_s:
+            line += f" and commits {duration(saves.lag_s)} later"
+        rows.append(["checkpoints", line])
+    return Table("Progress", ["", ""], rows)
+
+
+def _cut(shown: int, total: int, which: str) -> str:
+    return f"The {shown} {which} of {total:,}; --json has them all." if shown < total else ""
+
+
+def _runs(report: Report, most: int) -> Table:
+    def size(ledger: Ledger) -> tuple[float, float]:
+        return held(ledger) or 0, ledger.wall_s or 0
+
+    def held(ledger: Ledger) -> float | None:
+        is_alike = ledger.unit is not None and ledger.unit == report.total.unit
+        return sum(hours or 0.0 for hours in ledger.hours.values()) if is_alike else None
+
+    largest = sorted(report.ledgers, key=size, reverse=True)[:most]
+    rows = [
+        [
+            plain(ledger.run.name, 60),
+            duration(ledger.wall_s),
+            number(held(ledger), ""),
+            share(ledger.goodput),
+            number(len(ledger.interruptions)),
+            words(ledger.interruptions[-1].cause)
+            if ledger.run.status is Status.INTERRUPTED and ledger.interruptions
+            else ledger.run.status.value,
+        ]
+        for ledger in largest
+    ]
+    hours = f">{report.total.unit or 'node'}-hours"
+    headers = ["run", ">wall", hours, ">goodput", ">interruptions", "end"]
+    caption = _cut(len(rows), len(report.ledgers), "largest")
+    return Table("Runs", headers, rows if len(report.ledgers) > 1 else [], caption)
+
+
+def _latest(ledger: Ledger, most: int) -> list[tuple[int, Recovery]]:
+    return list(enumerate(ledger.interruptions, 1))[-most:]
+
+
+def _interruptions(ledger: Ledger, zone: Zone, most: int) -> Table:
+    rows = [
+        [
+            str(index),
+            moment(blow.at, zone),
+            words(blow.cause) + (" (planned)" if blow.planned else ""),
+            *(duration(s, "-") for s in (blow.detect_s, blow.resume_s, blow.catch_up_s)),
+            number(blow.discarded_steps, "-"),
+        ]
+        for index, blow in _latest(ledger, most)
+    ]
+    headers = [">#", "when", "cause", ">detect", ">resume", ">catch up", ">discarded"]
+    caption = (
+        "Detect counts from the fault. Resume (training again) and catch up (past the best step "
+        f"so far) count from the detection. {_cut(len(rows), len(ledger.interruptions), 'latest')}"
+    )
+    return Table("Interruptions", headers, rows, caption.strip())
+
+
+def _evidence(ledger: Ledger, most: int) -> Table:
+    rows = []
+    for index, blow in _latest(ledger, most):
+        places = (("job", blow.job_id), ("node", blow.node), ("rank", blow.rank))
+        where = ", ".join(f"{name} {value}" for name, value in places if value is not None)
+        rows.append([str(index), plain(blow.evidence, 400) + (f" [{where}]" if where else "")])
+    return Table("Evidence", [">", ""], rows)
+
+
+def _levers(report: Report) -> Table:
+    unit = report.total.unit
+    rows = [
+        [
+            *([number(lever.hours, "")] if unit else []),
+            bounded(duration(lever.seconds), lever.bound),
+            lever.action,
+        ]
+        for lever in report.levers
+    ]
+    headers = [*([f">{unit}-hours"] if unit else []), ">time", ""]
+    return Table("What would win it back", headers, rows, "Levers overlap, so they do not add up.")

@@ -1,0 +1,123 @@
+"""A report: the ledger of one run, or the sum of the ledgers of several."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from keepstep.analyze import levers
+from keepstep.analyze.ledger import AT_LEAST, Checkpoints, Ledger, Steps, draw_up
+from keepstep.analyze.levers import Lever
+from keepstep.analyze.timeline import Part, Run, Status
+from keepstep.units import count
+
+MEANINGS = {
+    Part.USEFUL: "retained steps, at the ideal pace",
+    Part.STARTUP: "launch, imports and warm-up, at every start",
+    Part.RESTORE: "loading checkpoints",
+    Part.CHECKPOINT: "blocked by saves, or waiting for the last one",
+    Part.REWORK: "steps that were discarded",
+    Part.HANG: "from a fault until the job was stopped",
+    Part.STRAGGLER: "waiting for one slow rank",
+    Part.SLOWDOWN: "steps slower than the ideal, with no rank to blame",
+    Part.PHASES: "evaluation and other code outside steps",
+    Part.REQUEUE: "winding down, and waiting for the next allocation",
+    Part.UNACCOUNTED: "time that the sources do not explain",
+}
+GOODPUT = "retained steps x ideal step time / wall time"
+ALLOCATED_GOODPUT = "useful {0}-seconds / allocated {0}-seconds, spares included"
+
+
+@dataclass(frozen=True)
+class Report:
+    total: Ledger
+    ledgers: list[Ledger]
+    levers: list[Lever]
+
+
+def make(runs: Sequence[Run], ideal_step_s: float | None = None) -> Report:
+    ledgers = [draw_up(run, ideal_step_s) for run in runs]
+    if len(ledgers) == 1:
+        return Report(ledgers[0], ledgers, levers.rank(ledgers[0]))
+    total = _sum(ledgers)
+    return Report(total, ledgers, _pool(ledgers, total))
+
+
+def _known_sum(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _known_count(values: Iterable[int | None]) -> int | None:
+    return None if (total := _known_sum(values)) is None else int(total)
+
+
+def _sum(ledgers: list[Ledger]) -> Ledger:
+    runs = [ledger.run for ledger in ledgers]
+    statuses = {run.status for run in runs}
+    whole = Run(
+        name=count(len(runs), "run"),
+        sources=list(dict.fromkeys(source for run in runs for source in run.sources)),
+        allocations=[allocation for run in runs for allocation in run.allocations],
+        status=next(s for s in (Status.OPEN, Status.INTERRUPTED, Status.FINISHED) if s in statuses),
+        dated=all(run.dated for run in runs),
+    )
+    total = Ledger(
+        run=whole,
+        steps=Steps(
+            retained=_known_count(ledger.steps.retained for ledger in ledgers),
+            discarded=_known_count(ledger.steps.discarded for ledger in ledgers),
+        ),
+        checkpoints=_checkpoints([ledger.checkpoints for ledger in ledgers]),
+        interruptions=[blow for ledger in ledgers for blow in ledger.interruptions],
+        queue_s=_known_sum(ledger.queue_s for ledger in ledgers),
+        background_write_s=_known_sum(ledger.background_write_s for ledger in ledgers),
+        wall_s=_known_sum(ledger.wall_s for ledger in ledgers),
+        notes=["These jobs are not one run, so every figure is a sum over the runs."],
+    )
+    total.notes += dict.fromkeys(note for ledger in ledgers for note in ledger.notes)
+    units = {ledger.unit for ledger in ledgers}
+    total.unit = "GPU" if "GPU" in units else "node" if "node" in units else None
+    alike = [ledger for ledger in ledgers if total.unit and ledger.unit == total.unit]
+    for part in Part:
+        total.seconds[part] = _known_sum(ledger.seconds[part] for ledger in ledgers)
+        total.hours[part] = _known_sum(ledger.hours[part] for ledger in alike)
+        if total.seconds[part] is not None and any(x.seconds[part] is None for x in ledgers):
+            total.bounds[part] = AT_LEAST
+    for ledger in ledgers:
+        total.bounds = ledger.bounds | total.bounds
+    total.spare_hours = sum(ledger.spare_hours for ledger in alike)
+    allocated = (_known_sum(total.hours.values()) or 0) + total.spare_hours
+    if (useful := total.hours[Part.USEFUL]) is not None and allocated:
+        total.allocated_goodput = useful / allocated
+    return total
+
+
+def _checkpoints(parts: list[Checkpoints]) -> Checkpoints:
+    def mean(pairs: Iterable[tuple[float | None, int | None]]) -> float | None:
+        known = [(value, weight) for value, weight in pairs if value is not None and weight]
+        return statistics.fmean(*zip(*known, strict=True)) if known else None
+
+    return Checkpoints(
+        started=_known_count(part.started for part in parts),
+        committed=_known_count(part.committed for part in parts),
+        blocking_s=mean((part.blocking_s, part.started) for part in parts),
+        lag_s=mean((part.lag_s, part.committed) for part in parts),
+    )
+
+
+def _pool(ledgers: list[Ledger], total: Ledger) -> list[Lever]:
+    pooled: dict[str, Lever] = {}
+    ranked = [(lever, x.unit == total.unit) for x in ledgers for lever in levers.rank(x)]
+    # The run with most to gain words the action.
+    for lever, is_alike in sorted(ranked, key=lambda pair: -(pair[0].hours or 0)):
+        lever = lever if is_alike else replace(lever, hours=None)
+        if (first := pooled.setdefault(lever.name, lever)) is not lever:
+            pooled[lever.name] = replace(
+                first,
+                seconds=first.seconds + lever.seconds,
+                hours=_known_sum((first.hours, lever.hours)),
+                bound=first.bound or lever.bound,
+            )
+    return sorted(
+        pooled.values(), key=lambda lever: (lever.hours or 0, lever.seconds), reverse=True
+    )

@@ -1,0 +1,102 @@
+"""Reads whatever the user named, and joins it into one timeline."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from keepstep.analyze import eventlog, joining, sacct, streams
+from keepstep.analyze.sacct import Accounting, Selection
+from keepstep.analyze.timeline import Run, Timeline
+from keepstep.analyze.zones import Zone
+from keepstep.errors import InputError, SlurmError
+
+MAX_REPORTED_ATTEMPTS = 100_000
+
+
+@dataclass(frozen=True)
+class Sources:
+    runs: Sequence[str] = ()
+    sacct: Sequence[str] = ()
+    logs: Sequence[str] = ()
+    selection: Selection = field(default_factory=Selection)
+    columns: Sequence[str] = ()
+    zone: Zone = None
+    patterns: Sequence[str] = ()
+    ask_sacct: bool = True
+    timeout_s: float = 30.0
+
+
+def gather(
+    sources: Sources, warn: Callable[[str], None], progress: streams.Progress | None = None
+) -> Timeline:
+    if [*sources.runs, *sources.sacct, *sources.logs].count("-") > 1:
+        raise InputError("standard input (-) can be read only once")
+    runs = [eventlog.read(path, warn) for path in dict.fromkeys(sources.runs)]
+    accounting = _accounting(sources, _job_ids(runs), warn, progress, needed=not runs)
+    if accounting is None:
+        return Timeline(runs)
+    attempts = sources.selection.apply(accounting.attempts, accounting.source)
+    if sources.selection.job_ids and attempts.is_empty():
+        raise InputError(f"{accounting.source}: has no job {', '.join(sources.selection.job_ids)}")
+    if job_ids := _job_ids(runs):
+        own = Selection(job_ids).apply(attempts, accounting.source)
+        rows = joining.rows(sacct.whole_jobs(own))
+        for run in runs:
+            joining.join_supervised(run, rows, warn)
+        attempts = _unclaimed(attempts, runs)
+    return Timeline(runs, attempts, accounting.skipped_lines)
+
+
+def runs_to_report(timeline: Timeline, sources: Sources) -> list[Run]:
+    """The runs that were named, or else those that sacct alone shows."""
+    if timeline.runs or timeline.attempts is None:
+        return timeline.runs
+    if timeline.attempts.height > MAX_REPORTED_ATTEMPTS:
+        raise InputError(
+            f"a report covers up to {MAX_REPORTED_ATTEMPTS:,} attempts, and there are "
+            f"{timeline.attempts.height:,}; choose some with -j, --user or --name, "
+            "or use keepstep history"
+        )
+    attempts = joining.rows(sacct.whole_jobs(timeline.attempts))
+    if not attempts:
+        where = ", ".join(map(streams.label, sources.sacct)) or "sacct"
+        raise InputError(f"{where}: shows no job that has started, so there is nothing to report")
+    return joining.runs_of(attempts, chained=bool(sources.selection.job_ids))
+
+
+def _job_ids(runs: list[Run]) -> list[str]:
+    found = (allocation.job_id for run in runs for allocation in run.allocations)
+    return list(dict.fromkeys(job_id for job_id in found if job_id))
+
+
+def _accounting(
+    sources: Sources,
+    job_ids: list[str],
+    warn: Callable[[str], None],
+    progress: streams.Progress | None,
+    *,
+    needed: bool,
+) -> Accounting | None:
+    if sources.sacct:
+        return sacct.read(sources.sacct, warn, sources.columns, sources.zone, progress)
+    if needed:
+        try:
+            return sacct.query(sources.selection, warn, sources.timeout_s)
+        except SlurmError as error:
+            raise SlurmError(f"{error}; a saved dump can be given with --sacct FILE") from None
+    job_ids = [*job_ids, *sources.selection.job_ids]
+    if not (job_ids and sources.ask_sacct):
+        return None
+    try:
+        return sacct.query(replace(sources.selection, job_ids=job_ids), warn, sources.timeout_s)
+    except (SlurmError, InputError) as error:
+        warn(f"{error}; working from the event log alone")
+        return None
+
+
+def _unclaimed(attempts: pl.DataFrame, runs: list[Run]) -> pl.DataFrame:
+    """Without the jobs that the runs now describe, so that no failure counts twice."""
+    joined = [a.job_id for run in runs for a in run.allocations if a.job_id and a.state]
+    leaders = [job_id.partition("+")[0] for job_id in joined]
+    return attempts.filter(~pl.col("job_id").str.replace(r"\+\d+$", "").is_in(leaders))

@@ -1,0 +1,72 @@
+"""`ckpt-advise`, which is also `keepstep advise`."""
+
+from typing import Any
+
+import click
+
+from keepstep.cli.params import DURATION, POSITIVE_DURATION, Parsed
+from keepstep.cli.report import (
+    html_option,
+    listed,
+    names_records,
+    read,
+    repeated,
+    source_options,
+)
+from keepstep.config.policy import Interval
+
+
+@click.command()
+@click.argument("runs", nargs=-1, metavar="[RUN]...")
+@click.option("--mtbf", "mtbf_s", type=POSITIVE_DURATION, help="Of the whole job.")
+@click.option("--cost", "blocking_s", type=POSITIVE_DURATION, help="How long a save blocks.")
+@click.option("--lag", "lag_s", type=DURATION, help="From the snapshot to the commit.")
+@click.option("--restart", "restart_s", type=DURATION, help="From a fault until steps run again.")
+@click.option("--detect", "detect_s", type=DURATION, help="Of the restart: noticing the fault.")
+@click.option("--requeue-wait", "requeue_s", type=DURATION, help="Of the restart: the queue.")
+@click.option("--step-time", "step_s", type=POSITIVE_DURATION, help="To answer in steps too.")
+@click.option("--time-limit", "limit_s", type=POSITIVE_DURATION, help="Of one allocation.")
+@click.option("--nodes", type=click.IntRange(1, 10**7), metavar="N", help="The size to advise for.")
+@click.option("--node-mtbf", "node_mtbf_s", type=POSITIVE_DURATION, help="The prior, for a node.")
+@click.option("--at", type=Parsed("interval", Interval.parse), help="Price this interval.")
+@repeated("--count", metavar="CAUSE", text="Count these too: a cause, ambiguous or bugs.")
+@repeated("--ignore", metavar="CAUSE", text="Do not count these causes.")
+@click.option("--backtest", is_flag=True, help="Score past advice against hindsight.")
+@click.option("--value", type=click.Choice(["seconds", "steps"]), help="Print the bare interval.")
+@source_options
+@html_option
+def command(runs: tuple[str, ...], **given: Any) -> None:
+    """Recommend a checkpoint interval, from observed interruptions or from figures.
+
+    An interval is compute time between saves. Flags override what the records show.
+
+    \b
+    Examples:
+      ckpt-advise --mtbf 3.1h --cost 30s --restart 10m
+      ckpt-advise runs/a
+      ckpt-advise --sacct last-month.psv --cost 2m --nodes 64
+    """
+    if given["value"] and given["as_json"]:
+        raise click.UsageError("give --value or --json, not both")
+    from keepstep.analyze.advise.advice import FLAGS, Question, advise
+    from keepstep.analyze.output import advice_view, documents, terminal
+
+    question = Question(
+        given={name: given[name] for name in FLAGS if given[name] is not None},
+        at=given["at"],
+        count=listed(given["count"]),
+        ignore=listed(given["ignore"]),
+        backtest=given["backtest"],
+    )
+    advice = advise(question, read(runs, given)[1] if runs or names_records(given) else None)
+    if given["value"] == "steps" and advice.interval_steps is None:
+        raise click.UsageError("--value steps needs --step-time, or a source that shows steps")
+    if given["value"]:
+        seconds = (
+            f"{advice.interval_s:.0f}" if advice.interval_s >= 100 else f"{advice.interval_s:.3g}"
+        )
+        click.echo(advice.interval_steps if given["value"] == "steps" else seconds)
+    elif given["as_json"]:
+        click.echo(documents.dumps(documents.advice(advice)))
+    else:
+        terminal.show(advice_view.view(advice), [terminal.bars(*advice_view.rungs(advice))])

@@ -1,0 +1,41 @@
+"""`keepstep history`."""
+
+from typing import Any
+
+import click
+
+from keepstep.cli.report import export_options, html_option, read, source_options
+
+
+@click.command()
+@source_options
+@click.option("--all", "every_row", is_flag=True, help="List every attempt, not the last 40.")
+@click.option("--exclude-list", is_flag=True, help="Print only the suspect nodes, for sbatch -x.")
+@html_option
+@export_options
+def command(every_row: bool, exclude_list: bool, **given: Any) -> None:
+    """List Slurm attempts and why they ended, with a summary across jobs.
+
+    Without --sacct it asks sacct for your jobs of the last 30 days.
+
+    \b
+    Examples:
+      keepstep history --since 90d --all-users
+      sacct -P -D -o ALL | keepstep history --sacct -
+    """
+    from keepstep.analyze import history
+    from keepstep.analyze.output import documents, history_view, terminal
+
+    named, timeline = read((), given)
+    attempts = timeline.attempts
+    assert attempts is not None
+    summary = history.summarize(attempts, terminal.warn)
+    if exclude_list:
+        click.echo(summary.exclude or "")
+    elif given["as_json"]:
+        click.echo(documents.history(attempts, timeline.skipped_lines, summary))
+    else:
+        most = None if every_row else 40
+        terminal.show(
+            history_view.view(attempts, timeline.skipped_lines, summary, named.zone, most)
+        )

@@ -1,0 +1,133 @@
+"""`keepstep report`, and the options that every command which reads records shares."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from keepstep.cli.params import POSITIVE_DURATION
+from keepstep.errors import InputError
+
+if TYPE_CHECKING:
+    from keepstep.analyze.sources import Sources
+    from keepstep.analyze.timeline import Timeline
+
+Command = Callable[..., None]
+OUTPUT = click.Path(dir_okay=False, path_type=Path)
+_JOB_ID = re.compile(r"[0-9]{1,10}(?:[_+][0-9]{1,10})?")
+
+
+def options(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def repeated(*names: str, metavar: str, text: str) -> Callable[[Command], Command]:
+    return click.option(*names, multiple=True, metavar=metavar, help=text)
+
+
+def listed(values: Sequence[str]) -> list[str]:
+    """`-u a,b` is `-u a -u b`."""
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
+source_options = options(
+    repeated("--sacct", metavar="FILE", text="Saved output of sacct. Repeatable; - is stdin."),
+    repeated("--log", metavar="PATH", text="A job's output, or a folder of them. Repeatable."),
+    repeated("-j", "--job", metavar="JOBID", text="Only these jobs."),
+    repeated("-u", "--user", metavar="NAME", text="Only these users' jobs."),
+    repeated("-A", "--account", metavar="NAME", text="Only these accounts' jobs."),
+    repeated("-r", "--partition", metavar="NAME", text="Only jobs in these partitions."),
+    repeated("--name", metavar="PATTERN", text="Only jobs of this name; * is a wildcard."),
+    click.option("-S", "--since", metavar="WHEN", help="Like 2025-01-31 or 30d."),
+    click.option("-E", "--until", metavar="WHEN", help="A bare date is included whole."),
+    click.option("-a", "--all-users", is_flag=True, help="Ask sacct for everyone's jobs."),
+    repeated("--columns", metavar="A,B,...", text="The fields of a dump that has no header."),
+    click.option("--timezone", metavar="ZONE", help="Of times with no offset. [default: local]"),
+    repeated("--patterns", metavar="TOML", text="Your own log formats and failure signatures."),
+    click.option("--no-sacct", is_flag=True, help="Do not ask sacct about a run's or log's jobs."),
+    click.option(
+        "--sacct-timeout", type=POSITIVE_DURATION, default="30s", help="For each call of sacct."
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+)
+html_option = click.option("--html", type=OUTPUT, help="Also write one page with pictures.")
+export_options = options(
+    click.option("--csv", type=OUTPUT, help="Write the table as CSV; - is stdout."),
+    click.option("--parquet", type=OUTPUT, help="Write the table as Parquet."),
+    click.option("--prometheus", type=OUTPUT, help="Write a textfile for node_exporter."),
+)
+
+
+def read(runs: Sequence[str], given: dict[str, Any]) -> tuple["Sources", "Timeline"]:
+    from keepstep.analyze import sources, zones
+    from keepstep.analyze.output import terminal
+    from keepstep.analyze.sacct import Selection
+
+    zone = zones.parse_zone(given["timezone"]) if given["timezone"] is not None else None
+    since, until = (
+        zones.parse_moment(text, zone, time.time(), end_of_day=is_end) if text else None
+        for text, is_end in ((given["since"], False), (given["until"], True))
+    )
+    if since is not None and until is not None and since >= until:
+        raise InputError("--since is not before --until")
+    job_ids, *lists = (listed(given[name]) for name in ("job", "user", "account", "partition"))
+    for job_id in job_ids:
+        if not _JOB_ID.fullmatch(job_id):
+            raise InputError(f"-j {job_id[:40]!r} is not a job id, such as 1234, 1234_5 or 1234+0")
+    users, accounts, partitions = lists
+    named = sources.Sources(
+        runs=runs,
+        sacct=given["sacct"],
+        logs=given["log"],
+        selection=Selection(
+            job_ids, users, accounts, partitions, given["name"], since, until, given["all_users"]
+        ),
+        columns=listed(given["columns"]),
+        zone=zone,
+        patterns=given["patterns"],
+        ask_sacct=not given["no_sacct"],
+        timeout_s=min(given["sacct_timeout"], 86400),
+    )
+    with terminal.progress() as progress:
+        return named, sources.gather(named, terminal.warn, progress)
+
+
+def names_records(given: dict[str, Any]) -> bool:
+    names = ("sacct", "log", "job", "user", "account", "partition", "name", "since", "all_users")
+    return any(given[name] for name in names)
+
+
+@click.command()
+@click.argument("runs", nargs=-1, metavar="[RUN]")
+@click.option("--step-time", type=POSITIVE_DURATION, help="The ideal step. [default: estimated]")
+@source_options
+@html_option
+@export_options
+def command(runs: tuple[str, ...], step_time: float | None, **given: Any) -> None:
+    """Say where a run's time went, and what would win it back.
+
+    \b
+    Examples:
+      keepstep report runs/a
+      keepstep report -j 1234 --log slurm-1234.out --html report.html
+      keepstep report --sacct last-month.psv --log logs/
+    """
+    if not (runs or names_records(given)):
+        raise click.UsageError("give a run's folder, --log FILE, --sacct FILE or -j JOBID")
+    from keepstep.analyze import report, sources
+    from keepstep.analyze.output import documents, report_view, terminal
+
+    named, timeline = read(runs, given)
+    found = report.make(sources.runs_to_report(timeline, named), step_time)
+    if given["as_json"]:
+        click.echo(documents.dumps(documents.report(found)))
+    else:
+        terminal.show(report_view.view(found, named.zone, most_rows=15))

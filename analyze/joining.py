@@ -148,7 +148,7 @@ def runs_of(attempts: list[Attempt], *, chained: bool) -> list[Run]:
     groups: defaultdict[object, list[Attempt]] = defaultdict(list)
     for attempt in attempts:
         groups[None if chained else (attempt.name or attempt.job_id, attempt.user)].append(attempt)
-    runs = []
+    runs: list[Run] = []
     for group in groups.values():
         jobs: defaultdict[str, list[Attempt]] = defaultdict(list)
         for attempt in group:

@@ -45,7 +45,7 @@ def run(spells: Spells, costs: Costs, nodes: float, advise: Callable[[Spells], f
         [np.full(len(part), advise(spells.before(spells.start[part[0]]))) for part in rounds]
     )
     future = Spells(
-        *(a[scored] for a in (spells.start, spells.seconds, spells.nodes, spells.failed))
+        spells.start[scored], spells.seconds[scored], spells.nodes[scored], spells.failed[scored]
     )
     scale = np.sqrt(nodes / future.nodes)
     goodput = _replay(future, costs, advised * scale)

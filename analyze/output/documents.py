@@ -56,7 +56,9 @@ def _ledger(ledger: Ledger) -> Document:
         "sources": run.sources,
         "wall_s": ledger.wall_s,
         "seconds": ledger.seconds,
-        **_hours(ledger, {**ledger.hours, "spares": ledger.spare_hours}),
+        **_hours(
+            ledger, {str(p): h for p, h in ledger.hours.items()} | {"spares": ledger.spare_hours}
+        ),
         "bounds": ledger.bounds,
         "queue_s": ledger.queue_s,
         "background_write_s": ledger.background_write_s,

@@ -3,7 +3,7 @@
 import ast
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from keepstep.errors import StateError
 Bytes = npt.NDArray[np.uint8]
 Slices = tuple[slice, ...]
 
-_SMALL_BYTES = 1 << 16
+SMALL_BYTES = 1 << 16
 # This one keeps the GIL. Giving it up for a few bytes can cost 5 ms to get it back.
 _move_small = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memmove", ctypes.PyDLL(None))
@@ -32,12 +32,21 @@ class Array(msgspec.Struct, gc=False):
     writable: bool = True
     peers: Sequence[int] | None = None  # for a sharded array, the ranks that hold the same part
 
+    @property
+    def on_device(self) -> bool:
+        return self.spec.library not in ("numpy", "torch")
 
-def move(destination: int, source: int, size_bytes: int) -> None:
-    if size_bytes < _SMALL_BYTES:
-        _move_small(destination, source, size_bytes)
-    else:
-        ctypes.memmove(destination, source, size_bytes)
+
+Move = tuple[int, int, int]  # to an address, from an address, so many bytes
+Job = tuple[Array, Slices, Bytes]  # a part of an array, and where its bytes go
+
+
+def move(moves: Iterable[Move]) -> None:
+    for destination, source, size_bytes in moves:
+        if size_bytes < SMALL_BYTES:
+            _move_small(destination, source, size_bytes)
+        else:
+            ctypes.memmove(destination, source, size_bytes)
 
 
 def from_numpy(value: npt.NDArray[Any], scope: Scope, name: str) -> Array:

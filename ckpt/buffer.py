@@ -5,28 +5,26 @@ import json
 import mmap
 import os
 import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 import xxhash
 
-from keepstep.ckpt import arrays, pieces, shard
-from keepstep.ckpt.arrays import Bytes, Slices
+from keepstep.ckpt import arrays, copier, likeness, pieces, shard
+from keepstep.ckpt.arrays import Array, Bytes
+from keepstep.ckpt.copier import Copy
 from keepstep.ckpt.shard import Layout, Scope
 from keepstep.ckpt.tree import Capture
+
+if TYPE_CHECKING:
+    from keepstep.ckpt.devices import Pinned
 
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 16 << 20  # at a time, since it holds a lock that the trainer's own mmaps need
 _SAMPLED_ARRAYS = 256
 _SAMPLE_BYTES = 4096
-
-
-class _Copy(msgspec.Struct, gc=False):
-    name: str
-    where: Slices
-    source_at: int  # within the array
-    at: int  # within the data
-    size_bytes: int
 
 
 class Buffer:
@@ -36,7 +34,8 @@ class Buffer:
         self.fd = os.memfd_create("keepstep-buffer")
         self._bytes: Bytes = np.empty(0, np.uint8)
         self.layout: Layout | None = None
-        self._copies: list[_Copy] = []
+        self._pinned: Pinned | None = None
+        self._copies: list[Copy] = []
         self._replicas: list[str] = []
         self._replicas_xxh3 = b""
         self._state_at = self.size_bytes = self.header_bytes = 0
@@ -46,19 +45,38 @@ class Buffer:
         self._lay_out(capture, len(_encode(capture)))
         threading.Thread(target=_populate, args=(self._bytes,), daemon=True).start()
 
-    def fill(self, capture: Capture, generation: int, step: int) -> None:
+    def fill(self, capture: Capture, generation: int, step: int, late: set[str]) -> list[Copy]:
+        """Returns the copies that are left to do: those of the arrays in `late`."""
         state = _encode(capture)
         self._lay_out(capture, len(state))
-        data, stored, move = self._bytes[self.header_bytes :], capture.stored, arrays.move
-        start = data.ctypes.data
-        for copy in self._copies:
-            array = stored[copy.name]
-            if array.address:
-                move(start + copy.at, array.address + copy.source_at, copy.size_bytes)
-            else:
-                arrays.copy_out(array, copy.where, data[copy.at : copy.at + copy.size_bytes])
+        now, later = self._copies, list[Copy]()
+        if late and self._pinned and not self._pinned.wait():
+            late = {name for name in late if not capture.stored[name].on_device}
+        if late:
+            now = [copy for copy in self._copies if copy.name not in late]
+            later = [copy for copy in self._copies if copy.name in late]
+        self.plan(now, capture.stored)()
         self._put(self._state_at, state.ljust(self.size_bytes - self._state_at))
         self._put(8, shard.stamp(generation, step))
+        return later
+
+    @property
+    def address(self) -> int:
+        return self._bytes.ctypes.data
+
+    def plan(
+        self, copies: Sequence[Copy], stored: Mapping[str, Array], threads: int = copier.MAX_THREADS
+    ) -> Callable[[], None]:
+        pinned = self._pinned if self._pinned and self._pinned.wait() else None
+        return copier.plan(copies, stored, self._bytes, pinned, threads)
+
+    def own_digests(self) -> Iterator[tuple[str, int]]:
+        """Of each per-rank array."""
+        assert self.layout is not None
+        data = self._bytes.data
+        for copy in self._copies:
+            if not likeness.is_shared(self.layout[copy.name]):
+                yield copy.name, xxhash.xxh3_64_intdigest(data[copy.at : copy.at + copy.size_bytes])
 
     def header_xxh3(self) -> str:
         return xxhash.xxh3_64_hexdigest(self._bytes[: self.header_bytes].data)
@@ -74,6 +92,7 @@ class Buffer:
         return digest.hexdigest()
 
     def close(self) -> None:
+        self._unpin()
         self._bytes = np.empty(0, np.uint8)
         os.close(self.fd)
 
@@ -96,7 +115,7 @@ class Buffer:
             if size_bytes := entry.data_offsets[1] - at:
                 where = (slice(*piece.rows),) if piece.rows else ()
                 skip = piece.rows[0] * size_bytes // box.shape[0] if piece.rows else 0
-                self._copies.append(_Copy(piece.name, where, skip, at, size_bytes))
+                self._copies.append(Copy(piece.name, where, skip, at, size_bytes))
             at += size_bytes
         end = shard.padded(at + state_bytes + state_bytes // 8 + 1024)  # plain data tends to grow
         entries[shard.STATE] = shard.Entry("U8", (end - at,), (at, end))
@@ -107,6 +126,12 @@ class Buffer:
         self.header_bytes, self._state_at = len(header), len(header) + at
         self._resize(len(header) + end)
         self._put(0, header)
+        for copy in self._copies:
+            copy.at += len(header)
+        if not self._pinned and (held := next((a for a in stored.values() if a.on_device), None)):
+            from keepstep.ckpt.devices import Pinned
+
+            self._pinned = Pinned(self._bytes, held.local.device)
         self._replicas = sorted(n for n, a in stored.items() if a.spec.scope is Scope.REPLICATED)
         specs = [
             (name, stored[name].spec.dtype, stored[name].spec.shape) for name in self._replicas
@@ -116,9 +141,15 @@ class Buffer:
 
     def _resize(self, size_bytes: int) -> None:
         if size_bytes > len(self._bytes):
+            self._unpin()
             os.ftruncate(self.fd, size_bytes)
             self._bytes = np.frombuffer(mmap.mmap(self.fd, size_bytes), np.uint8)
         self.size_bytes = size_bytes
+
+    def _unpin(self) -> None:
+        if self._pinned:
+            self._pinned.close()
+        self._pinned = None
 
 
 def _encode(capture: Capture) -> bytes:

@@ -23,22 +23,30 @@ class Checkpointer:
         state: Mapping[str, Any] | None = None,
         replicated: Mapping[str, Any] | None = None,
         comm: Any = None,
+        overlap: bool = False,
         *,
         code_version: str | None = None,
         lineage: Mapping[str, object] | None = None,
         allow_code_change: bool = False,
+        reshard: bool = False,
         find_replicas: bool = True,
         keep: int = MIN_KEEP,
         keep_every: str | float | None = None,
+        max_writers: int | None = None,
+        stripe_count: int | None = None,
     ) -> None:
         folder = settings.folder(directory)
         supervised = folder == supervisor_run()
         with refusing_bad_arguments(supervised=supervised):
             held = State(state, replicated, find_replicas=find_replicas)
-            labels = settings.labels(code_version, lineage, allow_code_change)
-            policy = settings.policy(None, keep, keep_every)
+            labels = settings.labels(code_version, lineage, allow_code_change, reshard)
+            policy = settings.policy(
+                keep=keep, keep_every=keep_every, max_writers=max_writers, stripe_count=stripe_count
+            )
         own = None if supervised else folder
-        self._session = Session(own, held, labels, policy, comm, paced=False)
+        self._session = Session(
+            own, held, settings.Settings(labels, policy, comm, overlap), paced=False
+        )
         self._step = 0
         self._unchecked = self._closed = False
         self._cancel_exit_hook = process.on_exit(self.close)
@@ -107,4 +115,5 @@ class Checkpointer:
 
     def _settle(self) -> None:
         link = self._open().link
+        self._session.saver.hold_still()
         link.wait(lambda: not link.saving)

@@ -1,6 +1,5 @@
 """One rank's restore: check that the checkpoint fits, read it verified, and only then apply it."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,13 @@ from keepstep.ckpt.gather import gather
 from keepstep.ckpt.narration import warn
 from keepstep.ckpt.reader import Reader
 from keepstep.ckpt.rebuild import Rebuild
+from keepstep.ckpt.settings import Labels
 from keepstep.ckpt.shard import Index, Layout, Spec
 from keepstep.ckpt.tree import OWN_PREFIX, Capture, State
 from keepstep.errors import MismatchError
 from keepstep.wire.messages import Checkpoint
 
 _NAMED_DIFFERENCES = 5
-
-
-@dataclass(frozen=True)
-class Labels:
-    """The user's own account of the run, and what they allow to change."""
-
-    code_version: str | None = None
-    lineage: dict[str, str] = field(default_factory=dict)
-    allow_code_change: bool = False
 
 
 class Loaded:

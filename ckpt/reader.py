@@ -109,8 +109,7 @@ class Reader:
         if xxhash.xxh3_64_hexdigest(chunk.data) != file.xxh3[index]:
             raise DamagedError(f"{path}: chunk {index}, from byte {at:,}, fails its checksum")
         start = chunk.ctypes.data
-        for address, within, size_bytes in targets:
-            arrays.move(address, start + within, size_bytes)
+        arrays.move([(address, start + within, size) for address, within, size in targets])
 
     def _scratch(self, size_bytes: int) -> Bytes:
         """This thread's own, aligned as O_DIRECT needs."""

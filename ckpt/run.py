@@ -11,13 +11,13 @@ from typing import Any, Self, TypeVar
 
 from keepstep.ckpt import process, settings
 from keepstep.ckpt.batches import END, Positions
-from keepstep.ckpt.load import Labels
 from keepstep.ckpt.narration import warn
 from keepstep.ckpt.session import Session, refusing_bad_arguments
+from keepstep.ckpt.settings import Settings
 from keepstep.ckpt.tree import State
 from keepstep.ckpt.witness import Witness
 from keepstep.ckpt.world import supervisor_run
-from keepstep.config.policy import MIN_KEEP, Interval, Policy
+from keepstep.config.policy import MIN_KEEP, Interval
 from keepstep.errors import InputError, KeepstepError, RunError
 from keepstep.wire import messages as wire
 
@@ -30,19 +30,24 @@ def attach(
     replicated: Mapping[str, Any] | None = None,
     directory: settings.Directory | None = None,
     comm: Any = None,
+    overlap: bool = False,
     *,
     code_version: str | None = None,
     lineage: Mapping[str, object] | None = None,
     allow_code_change: bool = False,
+    reshard: bool = False,
     find_replicas: bool = True,
     interval: str | float | None = None,
     keep: int = MIN_KEEP,
     keep_every: str | float | None = None,
+    max_writers: int | None = None,
+    stripe_count: int | None = None,
+    stagger: bool = False,
 ) -> "Run":
     """Joins this process to its run. Entering the result restores the state in place.
 
     `state` belongs to this rank. `replicated` is equal on all ranks, and is stored once.
-    `directory` and `interval` are for runs with no supervisor, whose flags say the same.
+    `directory`, `interval` and `stagger` are for runs with no supervisor, whose flags say the same.
     """
     supervised = supervisor_run()
     with refusing_bad_arguments(supervised=supervised is not None):
@@ -54,25 +59,26 @@ def attach(
             )
         positions = Positions()
         held = State(state, replicated, own={"batches": positions}, find_replicas=find_replicas)
-        labels = settings.labels(code_version, lineage, allow_code_change)
-        policy = settings.policy(interval, keep, keep_every)
-    return Run(folder, held, positions, labels, policy, comm)
+        labels = settings.labels(code_version, lineage, allow_code_change, reshard)
+        policy = settings.policy(
+            keep=keep,
+            keep_every=keep_every,
+            max_writers=max_writers,
+            stripe_count=stripe_count,
+            interval=interval,
+            staggered=(supervised or folder) if stagger else None,
+        )
+    return Run(folder, held, positions, Settings(labels, policy, comm, overlap))
 
 
 class Run:
     """Made by `attach`."""
 
     def __init__(
-        self,
-        folder: Path | None,
-        state: State,
-        positions: Positions,
-        labels: Labels,
-        policy: Policy,
-        comm: Any,
+        self, folder: Path | None, state: State, positions: Positions, chosen: Settings
     ) -> None:
         self._folder, self._state, self._positions = folder, state, positions
-        self._labels, self._policy, self._comm = labels, policy, comm
+        self._settings = chosen
         self._entered: Session | None = None
         self._active = self._in_step = self._save_now = self._prepared = False
         self._stop: SystemExit | None = None
@@ -177,6 +183,7 @@ class Run:
         limit_s = None if deadline_s is None else float(deadline_s)
         session.report(wire.PhaseBegan(*session.me, name, limit_s))
         session.phases.append(name)
+        session.saver.hold_still()  # an evaluation may swap the weights
         try:
             yield
         finally:
@@ -191,14 +198,14 @@ class Run:
             raise RunError("this run has been entered already; call attach again")
         supervised = supervisor_run()
         folder = None if supervised else self._folder
-        session = self._entered = Session(
-            folder, self._state, self._labels, self._policy, self._comm, paced=True
-        )
+        session = self._entered = Session(folder, self._state, self._settings, paced=True)
         if supervised and session.world.rank == 0:
             if self._folder not in (None, supervised):
                 warn(f"saving to the supervisor's --dir {supervised}, not to {self._folder}")
-            if self._policy.interval != Interval():
+            if self._settings.policy.interval != Interval():
                 warn("under a supervisor, its --interval applies and interval= does not")
+            if self._settings.policy.stagger:
+                warn("under a supervisor, its --stagger applies and stagger= does not")
         self._sigterm = process.CatchSigterm(session.link.note_sigterm)
         try:
             self.resumed_from = session.restore()

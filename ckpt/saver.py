@@ -1,14 +1,17 @@
 """One rank's part in a save: copy the state, and have it written when the coordinator says."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from keepstep.ckpt import manifest, shard
+from keepstep.ckpt import likeness, manifest, shard
 from keepstep.ckpt.buffer import Buffer
-from keepstep.ckpt.load import Labels
+from keepstep.ckpt.narration import warn
+from keepstep.ckpt.settings import Settings
 from keepstep.ckpt.shard import Layout
 from keepstep.ckpt.tree import OWN_PREFIX, Capture, State
 from keepstep.ckpt.world import World
@@ -16,15 +19,20 @@ from keepstep.ckpt.writer import Writer
 from keepstep.errors import KeepstepError
 from keepstep.wire import messages as wire
 
+if TYPE_CHECKING:
+    from keepstep.ckpt.overlap import Overlap
+
 
 class Saver:
     def __init__(
-        self, world: World, state: State, labels: Labels, send: Callable[[wire.Message], None]
+        self, world: World, state: State, settings: Settings, send: Callable[[wire.Message], None]
     ) -> None:
-        self._world, self._state, self._labels, self._send = world, state, labels, send
+        self._world, self._state, self._settings, self._send = world, state, settings, send
         self._buffer = Buffer(world.rank, world.size, state.began)
+        self._overlap = _overlap(state, world.rank) if settings.overlap else None
         self._writer: Writer | None = None
         self._step, self._error = 0, ""
+        self._skeleton: dict[str, Any] = {}
         self._contents: tuple[Layout | None, bytes] = (None, b"")
 
     def prepare(self, *, stepped: bool) -> None:
@@ -34,26 +42,40 @@ class Saver:
 
     def snapshot(self, step: int, began_at: float) -> wire.Snapshot:
         """The buffer must be free. A copy that fails makes a failed save, not a failed rank."""
-        world, replicas, contents = self._world, "", b""
-        self._step, self._error = step, ""
+        world, buffer, overlap = self._world, self._buffer, self._overlap
+        self._step, self._error, replicas, contents = step, "", "", b""
+        self.hold_still()  # a save that failed early may have left its copy running
         try:
             capture = Capture(self._state, saving=True)
-            self._buffer.fill(capture, world.generation, step)
-            replicas = self._buffer.sample_replicas(capture, step)
+            late = overlap.choose(capture) if overlap else set()
+            copies = buffer.fill(capture, world.generation, step, late)
+            replicas = buffer.sample_replicas(capture, step)
             contents = self._describe() if world.rank == 0 else b""
+            self._skeleton = capture.skeleton
+            if overlap:
+                overlap.start(copies, capture, buffer)
         except (KeepstepError, OSError, MemoryError, ValueError) as error:
             self._error = str(error) or type(error).__name__
-        blocking_s = time.monotonic() - began_at
-        return wire.Snapshot(world.generation, world.rank, step, blocking_s, replicas, contents)
+        blocking_s, max_writers = time.monotonic() - began_at, self._settings.policy.max_writers
+        return wire.Snapshot(
+            world.generation, world.rank, step, blocking_s, replicas, contents, max_writers
+        )
+
+    def hold_still(self) -> None:
+        """Returns once no overlapped copy is reading the state."""
+        if self._overlap:
+            self._overlap.wait()
 
     def start_write(self, checkpoint: str) -> None:
-        thread = threading.Thread(target=self._write, args=(checkpoint,), daemon=True)
+        thread = threading.Thread(target=self._answer, args=(checkpoint,), daemon=True)
         try:
             thread.start()
         except RuntimeError:  # Python 3.12 starts no thread during exit
-            self._write(checkpoint)
+            self._answer(checkpoint)
 
     def close(self) -> None:
+        if self._overlap:
+            self._overlap.close()
         if self._writer:
             self._writer.close()
         self._buffer.close()
@@ -62,29 +84,54 @@ class Saver:
         if self._writer:
             self._writer.disown()
 
-    def _write(self, checkpoint: str) -> None:
-        world, buffer, began_at = self._world, self._buffer, time.monotonic()
-        written, error, path = None, self._error, manifest.shard_path(world.rank)
+    def _answer(self, checkpoint: str) -> None:
+        """Whatever goes wrong, a receipt is sent: every rank waits for it."""
+        world, began_at = self._world, time.monotonic()
+        written, error, waited_s, digests = None, self._error, 0.0, dict[str, int]()
         try:
             if not error:
-                self._writer = self._writer or Writer()
-                target = str(manifest.folder(world.run, checkpoint) / path)
-                written = wire.Shard(
-                    rank=world.rank,
-                    path=path,
-                    size_bytes=buffer.size_bytes,
-                    header_bytes=buffer.header_bytes,
-                    header_xxh3=buffer.header_xxh3(),
-                    chunk_bytes=shard.CHUNK_BYTES,
-                    xxh3=self._writer.write(buffer.fd, buffer.size_bytes, target),
-                )
+                written = self._write(checkpoint, digests)
+                error, waited_s = self._overlap.verdict() if self._overlap else ("", 0.0)
         except (KeepstepError, OSError) as failure:
             error = str(failure)
-        write_s = time.monotonic() - began_at
-        self._send(wire.Receipt(world.generation, world.rank, self._step, written, error, write_s))
+        except Exception as failure:
+            error = repr(failure)
+        receipt = wire.Receipt(
+            world.generation,
+            world.rank,
+            self._step,
+            shard=None if error else written,
+            error=error.encode(errors="backslashreplace").decode(),
+            write_s=time.monotonic() - began_at,
+            waited_s=waited_s,
+            digests=digests,
+        )
+        self._send(receipt)
+
+    def _write(self, checkpoint: str, digests: dict[str, int]) -> wire.Shard:
+        world, buffer, path = self._world, self._buffer, manifest.shard_path(self._world.rank)
+        if self._overlap:
+            self._overlap.copied()
+        self._writer = self._writer or Writer()
+        target = str(manifest.folder(world.run, checkpoint) / path)
+        with self._writer.writing(buffer.fd, buffer.size_bytes, target) as hashes:
+            if world.size > 1:
+                assert buffer.layout is not None
+                digests.update(likeness.plain_digests(self._skeleton, buffer.layout))
+                for name, digest in buffer.own_digests():
+                    digests[name] = digests.get(name, 0) ^ digest
+        return wire.Shard(
+            rank=world.rank,
+            path=path,
+            size_bytes=buffer.size_bytes,
+            header_bytes=buffer.header_bytes,
+            header_xxh3=buffer.header_xxh3(),
+            chunk_bytes=shard.CHUNK_BYTES,
+            xxh3=tuple(hashes),
+        )
 
     def _describe(self) -> bytes:
-        layout, labels = self._buffer.layout, self._labels
+        layout, labels = self._buffer.layout, self._settings.labels
         assert layout is not None
         if self._contents[0] is not layout:
             text = {n: str(held) for n, held in layout.items() if not n.startswith(OWN_PREFIX)}
@@ -92,3 +139,14 @@ class Saver:
             contents = manifest.Contents(labels.code_version, labels.lineage, raw)
             self._contents = (layout, msgspec.json.encode(contents))
         return self._contents[1]
+
+
+def _overlap(state: State, rank: int) -> "Overlap | None":
+    torch, values = sys.modules.get("torch"), [stateful.value for stateful in state.objects]
+    if torch and any(isinstance(value, torch.optim.Optimizer) for value in values):
+        from keepstep.ckpt.overlap import Overlap
+
+        return Overlap([value for value in values if isinstance(value, torch.nn.Module)])
+    if rank == 0:
+        warn("overlap=True needs a torch optimizer in the state; saves will copy all at once")
+    return None

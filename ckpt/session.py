@@ -5,16 +5,16 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from keepstep.ckpt import durable, preloads, probe, process
+from keepstep.ckpt import durable, lustre, preloads, probe, process
 from keepstep.ckpt import world as worlds
 from keepstep.ckpt.link import Link
-from keepstep.ckpt.load import Labels, Loaded
+from keepstep.ckpt.load import Loaded
 from keepstep.ckpt.meter import Meter
+from keepstep.ckpt.narration import warn
 from keepstep.ckpt.saver import Saver
+from keepstep.ckpt.settings import Settings
 from keepstep.ckpt.tree import State
-from keepstep.config.policy import Policy
 from keepstep.errors import DamagedError, InputError, KeepstepError, MismatchError, RunError
 from keepstep.wire import frames
 from keepstep.wire import messages as wire
@@ -28,17 +28,9 @@ _MAX_ERROR_CHARS = 500
 class Session:
     _has_joined_supervisor = False
 
-    def __init__(
-        self,
-        run: Path | None,
-        state: State,
-        labels: Labels,
-        policy: Policy,
-        comm: Any,
-        *,
-        paced: bool,
-    ) -> None:
+    def __init__(self, run: Path | None, state: State, settings: Settings, *, paced: bool) -> None:
         """Without a folder of its own, it belongs to the supervisor's run."""
+        policy, comm = settings.policy, settings.comm
         if run is not None:
             self.world = world = worlds.meet(run, policy, comm)
         elif Session._has_joined_supervisor:
@@ -46,10 +38,10 @@ class Session:
         else:
             self.world = world = worlds.join_supervisor()
             Session._has_joined_supervisor = True
-        self._state, self._labels = state, labels
+        self._state, self._labels = state, settings.labels
         self.me = (world.generation, world.rank)
         self.meter = Meter()
-        self.saver = Saver(world, state, labels, lambda receipt: self.link.send(receipt))
+        self.saver = Saver(world, state, settings, lambda receipt: self.link.send(receipt))
         self.phases: list[str] = []
         self._probe = probe.Probe() if world.supervised else None
         self.link: Link = Link(world, self.saver.start_write, self._answer_probe)
@@ -61,6 +53,8 @@ class Session:
             process.on_exit(lambda: self.link.send(wire.Exiting(*self.me)))
             with self._refusing():
                 worlds.check_launch(world, comm)
+            if policy.stripe_count and world.rank == 0:
+                lustre.stripe(world.run, policy.stripe_count, warn)
         every = policy.keep_every
         join = wire.Join(
             *self.me,
@@ -84,6 +78,7 @@ class Session:
 
     def restore(self) -> int | None:
         link, loaded = self.link, None
+        self.saver.hold_still()
         link.send(wire.AskRestore(*self.me))
         while isinstance(order := link.next_order(), wire.Verify):
             loaded = None  # frees the last one's arrays first
@@ -176,7 +171,7 @@ class Session:
             collectives=probe.collectives(),
             worked=self.meter.worked,
             waiting=probe.is_waiting(stack),
-            ran=self._probe.ran_python(),
+            ran=self._probe.at_work(waiting=probe.is_waiting(stack)),
             where=_printable(probe.where([(frame.filename, frame.lineno) for frame in stack])),
             stack=_printable("".join(stack.format())),
         )

@@ -3,33 +3,66 @@
 import operator
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from keepstep.ckpt.load import Labels
-from keepstep.config.policy import Interval, Policy
+from keepstep.config.policy import Interval, Policy, stagger_of
 from keepstep.errors import InputError
 
 Directory = str | os.PathLike[str]
 
 
+@dataclass(frozen=True)
+class Labels:
+    """The user's own account of the run, and what they allow to change."""
+
+    code_version: str | None = None
+    lineage: dict[str, str] = field(default_factory=dict)
+    allow_code_change: bool = False
+    reshard: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    labels: Labels
+    policy: Policy
+    comm: Any
+    overlap: bool
+
+
 def labels(
-    code_version: object, lineage: Mapping[str, object] | None, allow_code_change: bool
+    code_version: object,
+    lineage: Mapping[str, object] | None,
+    allow_code_change: bool,
+    reshard: bool,
 ) -> Labels:
     if lineage is not None and not isinstance(lineage, Mapping):
         raise InputError(f"lineage is {lineage!r}, and must be a dict, such as {{'data': 'v3'}}")
     return Labels(
-        code_version=None if code_version is None else str(code_version),
-        lineage={str(name): str(value) for name, value in (lineage or {}).items()},
-        allow_code_change=allow_code_change or bool(os.environ.get("KEEPSTEP_ALLOW_CODE_CHANGE")),
+        code_version=None if code_version is None else _text(code_version),
+        lineage={_text(name): _text(value) for name, value in (lineage or {}).items()},
+        allow_code_change=allow_code_change or _switched_on("KEEPSTEP_ALLOW_CODE_CHANGE"),
+        reshard=reshard or _switched_on("KEEPSTEP_RESHARD"),
     )
 
 
-def policy(interval: str | float | None, keep: int, keep_every: str | float | None) -> Policy:
+def policy(
+    *,
+    keep: int,
+    keep_every: str | float | None,
+    max_writers: int | None,
+    stripe_count: int | None,
+    interval: str | float | None = None,
+    staggered: Path | None = None,
+) -> Policy:
     return Policy(
         interval=Interval() if interval is None else Interval.parse(interval),
         keep=keep,
         keep_every=None if keep_every is None else Interval.parse(keep_every),
+        max_writers=None if max_writers is None else whole("max_writers", max_writers),
+        stripe_count=stripe_count,
+        stagger=stagger_of(staggered) if staggered else 0.0,
         watchdog=False,  # nothing could restart the ranks
     )
 
@@ -49,3 +82,12 @@ def whole(name: str, value: Any) -> int:
     except TypeError:
         pass
     raise InputError(f"{name} is {value!r}, and must be a whole number, 0 or more")
+
+
+def _switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def _text(value: object) -> str:
+    """A path's undecodable bytes would fail every save, when the manifest is encoded."""
+    return str(value).encode(errors="backslashreplace").decode()

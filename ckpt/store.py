@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from keepstep.ckpt import durable, manifest
+from keepstep.ckpt import durable, lustre, manifest
 from keepstep.ckpt.journal import Head, Journal, Record
 from keepstep.ckpt.serial import Serial
 from keepstep.config.policy import Interval, Policy
@@ -25,6 +25,7 @@ class Store:
     def __init__(self, run: Path, policy: Policy, warn: Callable[[str], None]) -> None:
         self.run, self._warn = run, warn
         self._keep, self._keep_every = policy.keep, policy.keep_every
+        self._stripe_count = policy.stripe_count
         self._journal = Journal(run)
         self._janitor = Serial()  # deleting can take minutes, and nothing waits for it
 
@@ -49,6 +50,8 @@ class Store:
             raise InputError(
                 f"cannot use the run's folder: {durable.explain(error, self.run)}"
             ) from None
+        if self._stripe_count:
+            lustre.stripe(self.run, self._stripe_count, self._warn)
         return self._claimed(record), record.memory
 
     def keep_also(self, keep: int, keep_every: Interval | None) -> None:

@@ -19,6 +19,11 @@ def is_dtensor(value: object) -> bool:
     return any(kind.__name__ == "DTensor" for kind in type(value).__mro__)
 
 
+def local_part(value: torch.Tensor) -> torch.Tensor:
+    plain = type(value) in _PLAIN or not is_dtensor(value)
+    return value if plain else torch_private.local_tensor(value)
+
+
 def from_tensor(value: Any, scope: Scope, name: str) -> Array:
     local, part, peers = value, None, None
     if type(value) not in _PLAIN:
@@ -60,9 +65,9 @@ def parse_dtype(name: str) -> torch.dtype:
     return _DTYPES[name]
 
 
-def copy_out(local: torch.Tensor, where: Slices, into: Bytes) -> None:
+def copy_out(local: torch.Tensor, where: Slices, into: Bytes, non_blocking: bool = False) -> None:
     source = local.detach()[where]
-    _view(into, source).copy_(source)
+    _view(into, source).copy_(source, non_blocking)
 
 
 def copy_in(local: torch.Tensor, where: Slices, data: Bytes) -> None:

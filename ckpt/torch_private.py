@@ -14,6 +14,11 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return local
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Grows after each change in place, unless that goes through `.data` or NumPy."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def holds_plain_data(tensor: torch.Tensor) -> bool:
     """False for a subclass that wraps other tensors, and so has no bytes of its own."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

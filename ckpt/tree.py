@@ -119,7 +119,7 @@ class Capture:
         self.roots: dict[str, str] = {}  # each entry's name in the layout
         self.skeleton: dict[str, Any] = {}
         for name, (value, scope) in state.entries.items():
-            root = self.roots[name] = self._unique(_text(name))
+            root = self.roots[name] = self._unique(key_text(name))
             try:
                 self.skeleton[name] = self._walk(value, root, scope)
             except RecursionError:
@@ -170,7 +170,7 @@ class Capture:
     def _mapping(self, value: dict[Any, Any], name: str, scope: Scope) -> Any:
         tag, factory = type(value).__name__, getattr(value, "default_factory", None)
         keys = self._sequence(list(value), f"{name}.keys", scope)[1]
-        items = [self._walk(item, f"{name}.{_text(key)}", scope) for key, item in value.items()]
+        items = [self._walk(item, f"{name}.{key_text(key)}", scope) for key, item in value.items()]
         made_by = next((known for known, kind in FACTORIES.items() if kind is factory), None)
         return [tag if tag in MAPPINGS else "dict", keys, items, made_by]
 
@@ -207,6 +207,6 @@ class Capture:
         return unique
 
 
-def _text(key: object) -> str:
+def key_text(key: object) -> str:
     text = str(key)
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -12,12 +12,14 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import xxhash
 
+import keepstep
 from keepstep.ckpt.durable import explain
 from keepstep.ckpt.shard import CHUNK_BYTES
 from keepstep.errors import CheckpointError
@@ -46,26 +48,24 @@ class Writer:
     """The rank's end. A writer that has died is replaced at the next save."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._start()
 
-    def write(self, buffer_fd: int, size_bytes: int, path: str) -> tuple[str, ...]:
-        """Returns each chunk's checksum once the file is durable."""
-        with self._lock:
-            if self._process.poll() is not None:
-                self._channel.close()
-                self._start()
-            job = msgspec.msgpack.encode(_Job(os.fsencode(path), size_bytes))
-            try:
-                socket.send_fds(self._channel.socket, [job], [buffer_fd], socket.MSG_NOSIGNAL)
-                while not (answers := self._channel.receive()):
-                    pass
-            except OSError:
-                code = self._process.wait()
-                raise CheckpointError(f"{path}: the writer died (exit status {code})") from None
-        if answers[0].error:
-            raise CheckpointError(answers[0].error)
-        return answers[0].xxh3
+    @contextlib.contextmanager
+    def writing(self, buffer_fd: int, size_bytes: int, path: str) -> Iterator[list[str]]:
+        """The block runs meanwhile. Then the file is durable, and the list has its checksums."""
+        job, hashes = msgspec.msgpack.encode(_Job(os.fsencode(path), size_bytes)), list[str]()
+        if self._process.poll() is not None:
+            self._channel.close()
+            self._start()
+        with contextlib.suppress(ConnectionError):  # the read below will show it
+            socket.send_fds(self._channel.socket, [job], [buffer_fd], socket.MSG_NOSIGNAL)
+        try:
+            yield hashes
+        finally:
+            done = self._answer(path)
+        if done.error:
+            raise CheckpointError(done.error)
+        hashes += done.xxh3
 
     def close(self) -> None:
         self._process.kill()
@@ -77,10 +77,19 @@ class Writer:
         """In a forked child, whose copy of the socket would keep the writer alive."""
         self._channel.close()
 
+    def _answer(self, path: str) -> _Done:
+        try:
+            while not (answers := self._channel.receive()):
+                pass
+        except OSError:
+            return _Done(error=f"{path}: the writer died (exit status {self._process.wait()})")
+        return answers[0]
+
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         # The rank may have found keepstep through a path that it added itself.
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path[1:]))}
+        found = [*map(str, sys.path[1:]), str(Path(keepstep.__file__).parents[1])]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, found))}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)  # the child inherits it
         try:
             with theirs:

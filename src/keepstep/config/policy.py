@@ -1,5 +1,7 @@
 """The settings that the rules follow."""
 
+import hashlib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -46,7 +48,10 @@ class Policy:
     keep: int = MIN_KEEP
     keep_every: Interval | None = None
     max_writers: int | None = None
+    stripe_count: int | None = None  # on Lustre; -1 for all of its targets
+    stagger: float = 0.0  # this run's offset, as a share of the interval: see `stagger_of`
     time_margin_s: float = 120.0
+    term_grace_s: float = 30.0  # between SIGTERM and SIGKILL, for ranks that we cannot ask to save
     node_mtbf_s: float = DEFAULT_NODE_MTBF_S
 
     def __post_init__(self) -> None:
@@ -59,6 +64,14 @@ class Policy:
             raise InputError("keep_every takes a duration or a number of steps, not 'auto'")
         if self.max_writers is not None and self.max_writers < 1:
             raise InputError(f"max_writers is {self.max_writers}, and must be at least 1")
+        stripes = self.stripe_count
+        if stripes is not None and (type(stripes) is not int or stripes == 0 or stripes < -1):
+            raise InputError(f"stripe_count is {stripes!r}, and must be 1 or more, or -1 for all")
+
+
+def stagger_of(run: os.PathLike[str]) -> float:
+    """From 0 to 1, and fixed for a run. Jobs that start together then save at different times."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(run)).digest()[:4]) / 2**32
 
 
 def parse_deadline(text: str) -> tuple[str, float]:

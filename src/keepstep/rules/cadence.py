@@ -21,14 +21,27 @@ class Cadence:
         self.reason = "as set"
         if self._auto:
             self.every_s, self.reason = self._best()
+        self._unstaggered: tuple[float, str] | None = None
+        self._saves = 0
+        self._guessed = self._auto and not memory.blocking_s
+        self._stagger()
 
     def observe_save(self, blocking_s: float, lag_s: float) -> None:
         memory = self._memory
+        self._saves += 1
         memory.blocking_s = [*memory.blocking_s, blocking_s][-_SAMPLES:]
         memory.lag_s = [*memory.lag_s, lag_s][-_SAMPLES:]
 
     def retune(self) -> bool:
         """True if the interval changed."""
+        if self._unstaggered:
+            if not self._saves:
+                return False
+            (self.every_s, self.reason), self._unstaggered = self._unstaggered, None
+            if self._guessed:  # the first interval was too short to set the runs far apart
+                (self.every_s, self.reason), self._guessed = self._best(), False
+                self._stagger()
+            return True
         if not self._auto or self.every_s is None:
             return False
         every_s, reason = self._best()
@@ -40,6 +53,13 @@ class Cadence:
     def save_s(self) -> float:
         """The longest that a recent save took, from the first copy to the commit."""
         return max(self._memory.blocking_s, default=0.0) + max(self._memory.lag_s, default=0.0)
+
+    def _stagger(self) -> None:
+        """Cuts one interval short, which shifts every later save."""
+        if self._policy.stagger and self.every_s:
+            self._unstaggered, self._saves = (self.every_s, self.reason), 0
+            self.every_s *= 1 - self._policy.stagger
+            self.reason = "once, to stagger this run among others"
 
     def _best(self) -> tuple[float, str]:
         memory = self._memory

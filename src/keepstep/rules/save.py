@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from keepstep.rules.actions import Action, Commit, Prepare, Tell
 from keepstep.rules.facts import Stored
 from keepstep.rules.memory import Memory
@@ -20,10 +22,13 @@ class Save:
         self, name: str, first: Snapshot, world_size: int, max_writers: int | None, memory: Memory
     ) -> None:
         self.name, self.step, self._generation = name, first.step, first.generation
-        self._world_size, self._max_writers, self._memory = world_size, max_writers, memory
+        self._world_size, self._memory = world_size, memory
+        self._max_writers = min(filter(None, (max_writers, first.max_writers, world_size)))
         self.snapshots: dict[int, Snapshot] = {}
         self._receipts: dict[int, Receipt] = {}
         self._queue: deque[int] = deque()
+        self._digests: dict[str, int] = {}  # of the first receipt
+        self._uneven: set[str] = set()
         self._prepared = False
         self.copied_at: float | None = None
         self.committing = False
@@ -33,11 +38,19 @@ class Save:
 
     @property
     def blocking_s(self) -> float:
-        return max(snapshot.blocking_s for snapshot in self.snapshots.values())
+        """Once the receipts are in, it includes training's wait for an overlapped copy."""
+        waited_s = max((receipt.waited_s for receipt in self._receipts.values()), default=0.0)
+        return max(snapshot.blocking_s for snapshot in self.snapshots.values()) + waited_s
 
     @property
     def write_s(self) -> float:
         return max(receipt.write_s for receipt in self._receipts.values())
+
+    @property
+    def unwritten(self) -> list[int]:
+        return [
+            r for r in range(self._world_size) if r not in self._receipts and r not in self._queue
+        ]
 
     def snapshot(self, snapshot: Snapshot, now_s: float) -> list[Action]:
         self.snapshots[snapshot.rank] = snapshot
@@ -60,7 +73,10 @@ class Save:
     def receipt(self, receipt: Receipt) -> list[Action]:
         if receipt.step != self.step or receipt.rank in self._receipts:
             return []
-        self._receipts[receipt.rank] = receipt
+        if not self._receipts:
+            self._digests = receipt.digests
+        self._uneven.update(name for name, _ in receipt.digests.items() ^ self._digests.items())
+        self._receipts[receipt.rank] = replace(receipt, digests={})
         if receipt.shard is None:
             self.error = self.error or f"rank {receipt.rank}: {receipt.error}"
         if self._queue:
@@ -71,7 +87,8 @@ class Save:
             self.ended = True
             return []
         self.committing = True
-        shards = tuple(r.shard for _, r in sorted(self._receipts.items()) if r.shard)
+        first, *others = (r.shard for _, r in sorted(self._receipts.items()) if r.shard)
+        shards = (replace(first, uneven=tuple(sorted(self._uneven))), *others)
         memory = self._memory.copy()
         note_commit(memory, self.step)
         return [Commit(self.name, self.step, shards, self.snapshots[0].contents, memory)]
@@ -83,7 +100,7 @@ class Save:
         if self.error:
             self.ended = True
             return []
-        if self._max_writers is None or self._max_writers >= self._world_size:
+        if self._max_writers == self._world_size:
             return [Tell(Write(self._generation, self.name))]
         self._queue = deque(range(self._max_writers, self._world_size))
         return [Tell(Write(self._generation, self.name, tuple(range(self._max_writers))))]

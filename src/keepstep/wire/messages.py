@@ -16,9 +16,10 @@ class Checkpoint(msgspec.Struct, frozen=True):
     at: float
     size_bytes: int
     pinned: bool = False
+    note: str = ""  # why it is in quarantine
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     """One rank's file, as the manifest names it."""
 
     rank: int
@@ -28,6 +29,7 @@ class Shard(msgspec.Struct, frozen=True):
     header_xxh3: str
     chunk_bytes: int
     xxh3: tuple[str, ...]
+    uneven: tuple[str, ...] = ()  # on rank 0's: the per-rank state that differs between ranks
 
 
 class Problem(StrEnum):
@@ -107,6 +109,7 @@ class Snapshot(FromRank, frozen=True):
     blocking_s: float
     replicas_xxh3: str = ""  # over a sample of the replicated state; equal on all ranks
     contents: bytes = b""  # rank 0's description of the state, for the manifest
+    max_writers: int | None = None  # as the trainer's own code asks
 
 
 class Receipt(FromRank, frozen=True):
@@ -114,6 +117,8 @@ class Receipt(FromRank, frozen=True):
     shard: Shard | None
     error: str = ""
     write_s: float = 0.0
+    waited_s: float = 0.0  # by training, for an overlapped copy
+    digests: dict[str, int] = {}  # of each part of the per-rank state
 
 
 class LeftLoop(FromRank, frozen=True):
@@ -134,17 +139,18 @@ class Refused(FromRank, frozen=True):
 
 
 class Probed(FromRank, frozen=True):
-    """Where the rank is. Its agent answers for one that cannot, and says why in `mute`."""
+    """Where the rank is. Its agent answers for one that is `mute`."""
 
     step: int
     phase: str = ""
     collectives: int | None = None
     worked: bool | None = None  # has passed `work_done` in this step
     waiting: bool = False  # for other ranks
-    ran: bool = False  # its training thread ran Python since the probe before
+    ran: bool = False  # it has been at work since the probe before
     where: str = ""
     stack: str = ""
-    mute: str = ""
+    mute: bool = False
+    stopped: bool = False
 
 
 class Exiting(FromRank, frozen=True):
@@ -249,6 +255,7 @@ class _Control(msgspec.Struct, tag=True, array_like=True, frozen=True):
 
 class Hello(_Control, frozen=True):
     node: str
+    problem: str = ""  # what its check found
 
 
 class Waiting(_Control, frozen=True):

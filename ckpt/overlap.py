@@ -1,0 +1,176 @@
+"""Copies during the next forward and backward pass what only an optimizer's step changes.
+
+Whether a tensor held still is judged once: when the training thread next waits here, or else
+when the shard has been written. The end of the copy would be too soon, since torch counts a change
+only after making it.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from msgspec.structs import replace
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from keepstep.ckpt import arrays, tensors, torch_private
+from keepstep.ckpt.arrays import Array
+from keepstep.ckpt.buffer import Buffer
+from keepstep.ckpt.copier import Copy
+from keepstep.ckpt.tree import Capture
+
+_WORDS = 16  # sampled from each tensor, since a change through `.data` is not counted
+_NAMED = 3
+
+
+class Overlap:
+    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
+        # These rescale their rows in the forward pass.
+        self._renormed = {
+            id(module.weight)
+            for outer in modules
+            for module in outer.modules()
+            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.max_norm
+        }
+        self._restless: set[str] = set()
+        self._copy: _LateCopy | None = None
+        # Any optimizer: one in the state may be a wrapper, whose own hooks never run.
+        self._hook = register_optimizer_step_pre_hook(lambda *_: self.wait())
+
+    def choose(self, capture: Capture) -> set[str]:
+        """The arrays that can be copied late."""
+        owned = {
+            (local.data_ptr(), local.numel())
+            for stateful in capture.objects.values()
+            if isinstance(optimizer := stateful.value, torch.optim.Optimizer)
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+            if parameter.requires_grad and id(parameter) not in self._renormed
+            for value in (parameter, *optimizer.state.get(parameter, {}).values())
+            if isinstance(value, torch.Tensor)
+            and (local := tensors.local_part(value)).layout is torch.strided
+        }
+        return {
+            name
+            for name, array in capture.stored.items()
+            if array.spec.library != "numpy"
+            and (array.local.nbytes >= arrays.SMALL_BYTES or array.on_device)
+            and (array.local.data_ptr(), array.local.numel()) in owned
+        } - self._restless
+
+    def start(self, copies: Sequence[Copy], capture: Capture, buffer: Buffer) -> None:
+        self._copy = _LateCopy(copies, capture, buffer) if copies else None
+
+    def wait(self) -> None:
+        """For the training thread. Afterwards the state may change."""
+        if copy := self._copy:
+            copy.wait()
+
+    def copied(self) -> None:
+        if copy := self._copy:
+            copy.done.wait()
+
+    def verdict(self) -> tuple[str, float]:
+        """Why the save is void, if it is, and how long training waited for the copy."""
+        if (copy := self._copy) is None:
+            return "", 0.0
+        if not (changed := copy.judge()):
+            return copy.error, copy.waited_s
+        self._restless.update(changed)
+        more = f" and {len(changed) - _NAMED:,} more" if len(changed) > _NAMED else ""
+        reason = (
+            f"{', '.join(changed[:_NAMED])}{more} changed outside an optimizer's step, under the "
+            "overlapped copy, so this save is void. Later saves will copy that at once"
+        )
+        return reason, copy.waited_s
+
+    def close(self) -> None:
+        self._hook.remove()
+        self.copied()
+
+
+class _LateCopy:
+    def __init__(self, copies: Sequence[Copy], capture: Capture, buffer: Buffer) -> None:
+        # An alias keeps the memory alive, even if the user rebinds the tensor's `.data`.
+        self._sources: dict[str, Array] = {}
+        for copy in copies:
+            array = capture.stored[copy.name]
+            self._sources[copy.name] = replace(array, local=array.local.detach())
+        self._versions = self._read_versions()
+        self._sampled = [copy for copy in copies if self._sources[copy.name].address]
+        places = [
+            (self._sources[c.name].address + c.source_at, buffer.address + c.at, c.size_bytes)
+            for c in self._sampled
+        ]
+        source, target, size = np.array(places, np.int64).reshape(-1, 3).T[:, :, None]
+        self._long = size[:, 0] >= 8
+        within = (size - 8) * np.arange(_WORDS) // (_WORDS - 1)
+        self._source_words = (source + within)[self._long]
+        self._target_words = (target + within)[self._long]
+        self._words = _peek(self._source_words)
+        self._lock = threading.Lock()
+        self._changed: list[str] | None = None
+        self._ended_at = 0.0
+        self.error, self.waited_s = "", 0.0
+        self.done = threading.Event()
+        run = buffer.plan(copies, self._sources, threads=1)  # the cores are training's now
+        try:
+            threading.Thread(target=self._run, args=(run,), daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no thread during exit
+            self._run(run)
+
+    def wait(self) -> None:
+        if self._changed is None:
+            began_at = time.monotonic()
+            self.done.wait()
+            self.waited_s += max(0.0, self._ended_at - began_at)
+            self.judge()
+
+    def judge(self) -> list[str]:
+        self.done.wait()
+        with self._lock:
+            if self._changed is None:
+                self._changed = [] if self.error else self._find_changed()
+                self._sources = {}
+            return self._changed
+
+    def _run(self, run: Callable[[], None]) -> None:
+        try:
+            run()
+        except Exception as error:
+            self.error = f"the overlapped copy failed: {error!r}"
+        finally:
+            self._ended_at = time.monotonic()
+            self.done.set()
+
+    def _find_changed(self) -> list[str]:
+        versions = zip(self._sources, self._versions, self._read_versions(), strict=True)
+        changed = {name for name, before, now in versions if before != now}
+        words = self._words
+        moved = (_peek(self._source_words) != words) | (_peek(self._target_words) != words)
+        rows = np.flatnonzero(self._long)[moved.any(axis=1)]
+        return sorted(changed | {self._sampled[row].name for row in rows})
+
+    def _read_versions(self) -> list[tuple[int, int]]:
+        version = torch_private.version
+        return [(version(array.value), version(array.local)) for array in self._sources.values()]
+
+
+def _peek(addresses: npt.NDArray[np.int64]) -> npt.NDArray[Any]:
+    """The eight bytes at each address, in one call."""
+    if not addresses.size:
+        return np.zeros(addresses.shape, np.uint64)
+    low, high = int(addresses.min()), int(addresses.max())
+    interface = {
+        "version": 3,
+        "data": (low, True),
+        "typestr": "=u8",
+        "shape": (high - low + 1,),
+        "strides": (1,),
+    }
+    words: npt.NDArray[Any] = np.asarray(SimpleNamespace(__array_interface__=interface))
+    return words[addresses - low]

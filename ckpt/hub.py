@@ -11,12 +11,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from keepstep.ckpt import durable, narration
+from keepstep.ckpt import control, durable, narration
 from keepstep.ckpt.serial import Serial
 from keepstep.ckpt.store import Store
 from keepstep.config.policy import Interval, Policy
 from keepstep.events import log
-from keepstep.events.types import Event
+from keepstep.events.types import Cause, Event
 from keepstep.rules import actions, facts
 from keepstep.rules.coordinator import Allocation, Coordinator
 from keepstep.rules.memory import Memory
@@ -43,7 +43,9 @@ class Hub:
         self._epoch_s = time.time() - time.monotonic()
         self.coordinator = Coordinator(policy, allocation, *opened, self.now_s())
         self.peers: set[Peer] = set()
-        self._storage, self._scribe = Serial(), Serial()
+        self._storage, self._scribe, self._desk = Serial(), Serial(), Serial()
+        self._post = control.Post(store.run)
+        self.beats = 0  # of the event loop, for anyone who watches it
         self._end: asyncio.Future[actions.End] = self._loop.create_future()
 
     def now_s(self) -> float:
@@ -60,6 +62,9 @@ class Hub:
         except Exception as error:  # asyncio would only log it, and the run would hang
             self._fail(error)
 
+    def heard(self, node: str) -> None:
+        self.tell(facts.Heard(node))
+
     def broadcast(self, message: wire.Message) -> None:
         frame = frames.encode([message])
         for peer in self.peers:
@@ -69,19 +74,49 @@ class Hub:
         self._scribe.submit(self._write, event).add_done_callback(self._check)
 
     async def run(self) -> actions.End:
+        desk = asyncio.ensure_future(self._keep_desk())
         while not self._end.done():
             began_s, due_s = self.now_s(), self.coordinator.next_deadline_s()
             wait_s = _BEAT_S if due_s is None else min(_BEAT_S, max(0.0, due_s - began_s))
             await asyncio.wait([self._end], timeout=wait_s)
+            self.beats += 1
             if (late_s := self.now_s() - began_s - wait_s) > _STALL_S:
                 self.tell(facts.Stalled(late_s))  # and go round again, to drain the sockets
             elif due_s is not None and self.now_s() >= due_s:
                 self.tell(facts.Tick())
+        desk.cancel()
+        self._desk.submit(self._post.close)
         end = self._end.result()
         self._storage.submit(self._store.close, end)
-        closing = [asyncio.wrap_future(work.finish()) for work in (self._storage, self._scribe)]
+        workers = (self._storage, self._scribe, self._desk)
+        closing = [asyncio.wrap_future(work.finish()) for work in workers]
         await asyncio.wait(closing, timeout=_CLOSE_S)
         return end
+
+    async def _keep_desk(self) -> None:
+        """Posts the status, and takes the requests of `keepstep save` and `stop`."""
+        while True:
+            work = self._desk.submit(self._post.exchange, self._status())
+            for request in await asyncio.shield(asyncio.wrap_future(work)):
+                if request == control.STOP:
+                    self.tell(facts.Notice(Cause.CANCELLED, "asked to stop", on_request=True))
+                else:
+                    self.tell(facts.SaveWanted("asked to save"))
+            await asyncio.sleep(control.PERIOD_S)
+
+    def _status(self) -> control.Status:
+        coordinator, pool = self.coordinator, self.coordinator.pool
+        generation = coordinator.generation
+        straggler = generation.training.slowness.straggler if generation else None
+        return control.Status(
+            at=self.now_s(),
+            stage=coordinator.stage.name.lower(),
+            generation=coordinator.claim.generation,
+            step=generation.step if generation else None,
+            spares=tuple(pool.spares),
+            suspects=tuple(pool.suspects),
+            straggler=straggler.rank if straggler else None,
+        )
 
     def _perform(self, action: actions.Action) -> None:
         if isinstance(action, actions.Tell):

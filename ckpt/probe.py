@@ -1,6 +1,7 @@
 """What a rank says of itself when progress stalls. The side thread answers; training is stuck."""
 
 import _thread
+import contextlib
 import faulthandler
 import os
 import re
@@ -8,13 +9,16 @@ import signal
 import sys
 import sysconfig
 import threading
+import time
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 BEAT_SIGNAL = signal.SIGRTMIN + 9
 DUMP_SIGNAL = signal.SIGRTMIN + 10  # needs no GIL, so it works when the side thread cannot
 _MAX_FRAMES = 30
+_BUSY = 0.05  # of one core
+_MOVED_BYTES = 4 << 20
 _OURS = os.path.dirname(__file__) + os.sep
 _LIBRARY = re.compile(rf"<|{re.escape(sysconfig.get_path('stdlib'))}|.*/(site|dist)-packages/")
 _MPI_WAIT = re.compile(
@@ -25,9 +29,25 @@ _MPI_WAIT = re.compile(
 )
 
 
+class _Use(NamedTuple):
+    at: float
+    cpu_s: float
+    io_bytes: int
+
+    @classmethod
+    def now(cls, clock: int) -> "_Use":
+        cpu_s, io_bytes = 0.0, 0
+        with contextlib.suppress(OSError), open("/proc/self/io") as file:
+            cpu_s = time.clock_gettime(clock)
+            io_bytes = sum(int(line.split()[1]) for line in file if line[1:].startswith("char"))
+        return cls(time.monotonic(), cpu_s, io_bytes)
+
+
 class Probe:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
+        self._clock = time.pthread_getcpuclockid(self._thread)
+        self._used = _Use.now(self._clock)
         self._ran = False
         self._can_beat = threading.current_thread() is threading.main_thread()
         if self._can_beat:
@@ -35,13 +55,16 @@ class Probe:
         self.dump_fd = os.memfd_create("keepstep-stack")
         faulthandler.register(DUMP_SIGNAL, self.dump_fd, all_threads=True)
 
-    def ran_python(self) -> bool:
-        """Whether the training thread has run any Python since the last call."""
+    def at_work(self, *, waiting: bool) -> bool:
+        """Since the last call, has the training thread run Python, computed, or moved data?"""
         ran, self._ran = self._ran, False
         if self._can_beat:
             # No real signal: no system call is cut short, and the handler runs between bytecodes.
             _thread.interrupt_main(BEAT_SIGNAL)  # type: ignore[arg-type]
-        return ran or not self._can_beat
+        before, self._used = self._used, _Use.now(self._clock)
+        computed = self._used.cpu_s - before.cpu_s > _BUSY * (self._used.at - before.at)
+        moved = self._used.io_bytes - before.io_bytes > _MOVED_BYTES
+        return ran or moved or (computed and not waiting)  # MPI waits by spinning
 
     def stack(self) -> traceback.StackSummary:
         frame = sys._current_frames().get(self._thread)

@@ -29,14 +29,16 @@ class Store:
         self._journal = Journal(run)
         self._janitor = Serial()  # deleting can take minutes, and nothing waits for it
 
-    def open(self, job_id: str | None = None, requeues: int = 0) -> tuple[Claimed, Memory]:
+    def open(
+        self, job_id: str | None = None, requeues: int = 0, heir_of: str | None = None
+    ) -> tuple[Claimed, Memory]:
         """Takes the run over, and recalls what earlier allocations learnt."""
 
         def begin(head: Head) -> dict[str, Any]:
             before = head.record
             memory = before.memory.copy()
             memory.best_step = max(memory.best_step, self._last_logged_step(before.generation))
-            if not (requeues and before.job_id == job_id):
+            if not (requeues and before.job_id in (job_id, heir_of)):
                 memory.failures_in_a_row = 0  # a person started it again
             elif before.outcome is None:  # the supervisor died, so nobody counted this one
                 memory.failures += 1

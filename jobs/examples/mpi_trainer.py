@@ -37,7 +37,9 @@ class Batches:
             yield self.x[rows], self.y[rows]
 
 
-def gradient(weights: Floats, x: Floats, y: Floats, rng: np.random.Generator) -> tuple[float, Floats]:
+def gradient(
+    weights: Floats, x: Floats, y: Floats, rng: np.random.Generator
+) -> tuple[float, Floats]:
     first, second = weights[:FEATURES], weights[FEATURES:].T
     mask = (rng.random((len(x), HIDDEN)) > DROPOUT) / (1 - DROPOUT)
     hidden = np.tanh(x @ first)

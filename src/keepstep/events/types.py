@@ -94,6 +94,20 @@ class Steps(_Event, tag="steps", frozen=True):
     wait_s: float = 0.0  # waiting for a grant
 
 
+class Slowed(_Event, tag="slowed", frozen=True):
+    """The span of steps just logged took `excess_s` longer: for one rank's sake, or for all."""
+
+    since: float
+    from_step: int
+    to_step: int
+    excess_s: float
+    ratio: float  # the rank's own time over the median rank's, or the step's over its best
+    began: bool  # the first span of this spell
+    shared: bool
+    rank: int | None = None
+    node: str | None = None
+
+
 class SaveStarted(_Event, tag="save_started", frozen=True):
     """The ranks copied their state, which blocked training from `at` for `blocking_s`."""
 
@@ -139,6 +153,32 @@ class LoopEnded(_Event, tag="loop_ended", frozen=True):
     step: int
 
 
+class StackGroup(msgspec.Struct, frozen=True):
+    count: int
+    ranks: tuple[int, ...]  # the first few
+    step: int
+    phase: str | None
+    collectives: int | None
+    stack: str
+
+
+class Inspected(_Event, tag="inspected", frozen=True):
+    """Where the ranks stood when a hang was declared."""
+
+    groups: tuple[StackGroup, ...]
+
+
+class Replaced(_Event, tag="replaced", frozen=True):
+    node: str
+    spare: str
+    reason: str
+
+
+class SpareLost(_Event, tag="spare_lost", frozen=True):
+    node: str
+    reason: str
+
+
 class Interrupted(_Event, tag="interrupted", frozen=True):
     """The generation ended before the work did. `at` is when that was decided."""
 
@@ -162,6 +202,7 @@ Event = (
     | Joined
     | Restored
     | Steps
+    | Slowed
     | SaveStarted
     | Committed
     | SaveFailed
@@ -169,6 +210,9 @@ Event = (
     | Quarantined
     | IntervalSet
     | LoopEnded
+    | Inspected
+    | Replaced
+    | SpareLost
     | Interrupted
     | Ended
 )

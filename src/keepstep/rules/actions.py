@@ -71,6 +71,28 @@ class Clear:
 
 
 @dataclass(frozen=True)
+class Warm:
+    """Start the next generation's processes now, if the settings allow, and have them wait."""
+
+    nodes: tuple[str, ...]
+    modules: dict[str, str]
+
+
+@dataclass(frozen=True)
+class CheckNode:
+    """Answered by `NodeChecked`."""
+
+    node: str
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Hear no more from a node. Should it come back, it is to end its processes."""
+
+    node: str
+
+
+@dataclass(frozen=True)
 class End:
     """The last action. `problem` is set when the user has something to mend."""
 
@@ -83,5 +105,5 @@ class End:
 
 
 StoreAction = Claim | Prepare | Commit | Quarantine | Discard
-HostAction = Launch | Clear
+HostAction = Launch | Clear | Warm | CheckNode | Drop
 Action = Tell | Log | StoreAction | HostAction | End

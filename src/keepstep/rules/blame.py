@@ -47,6 +47,14 @@ class Crashes:
         rank, trouble = suspects[0]
         if trouble.error:
             rank, trouble = next(self._killed_by(trouble.at + _OVERTAKE_S), (rank, trouble))
+        if (
+            sum(not found.error and self._code(r) is None for r, found in suspects)
+            == len(suspects)
+            > 1
+        ):
+            # As when MPI_Abort has the launcher kill them all. Their order shows nothing.
+            evidence = f"{len(suspects):,} ranks died at once, without a word"
+            return Ending(Then.RESTART, Cause.CRASH, evidence, fault_at=trouble.at)
         exited = self.exits.get(rank)
         node = exited.node if exited else nodes.get(rank)
         what = f"raised {trouble.error}" if trouble.error else _describe(exited)

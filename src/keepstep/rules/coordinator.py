@@ -1,6 +1,6 @@
 """The one decision core: facts and the time go in, actions come out.
 
-    GATHERING -> RUNNING -> CLEARING -> PAUSING -> CLAIMING -> RUNNING ...
+    GATHERING -> RUNNING -> CLEARING -> PAUSING -> CLAIMING -> GATHERING ...
                                 '-> ENDED
 
 An allocation runs one generation at a time. A generation ends for one reason, but that is judged
@@ -16,29 +16,33 @@ from keepstep.config.policy import Policy
 from keepstep.events import types as events
 from keepstep.events.types import Cause, Outcome
 from keepstep.rules import budget, facts
-from keepstep.rules.actions import Action, Claim, Clear, End, Launch, Log, Tell
+from keepstep.rules.actions import Action, CheckNode, Claim, Clear, End, Launch, Log, Tell, Warm
 from keepstep.rules.cadence import Cadence
 from keepstep.rules.ending import Ending, Then, refusal
 from keepstep.rules.facts import Claimed, Fact, Notice
 from keepstep.rules.generation import Generation
 from keepstep.rules.memory import Memory
-from keepstep.rules.pool import SILENCE_S, Pool
+from keepstep.rules.notices import Notices
+from keepstep.rules.placement import Placement
+from keepstep.rules.pool import Pool
 from keepstep.wire import messages as wire
 from keepstep.wire.messages import Problem
 
 _CLEAR_S = 60.0  # a rank that outlives SIGKILL this long has a sick node
+_CHECK_S = 150.0
 _CLAIM_S = 600.0
 _EXIT_GRACE_S = 10.0  # for a stopped rank's own clean-up
-_REQUEUE_S = 10.0  # kept in hand before the time limit
+_LAST_WORD_S = 0.2
 
 
 @dataclass(frozen=True)
 class Allocation:
-    nodes: tuple[str, ...]
+    nodes: tuple[str, ...]  # spares included
     world_size: int
     agents: bool = True  # without them, nothing can be cleared, restarted or watched for silence
     requeues: int = 0
     ends_at: float | None = None
+    spares: int = 0
 
 
 class Stage(Enum):
@@ -54,18 +58,23 @@ class Coordinator:
     def __init__(
         self, policy: Policy, allocation: Allocation, claim: Claimed, memory: Memory, now_s: float
     ) -> None:
-        self._policy, self._allocation, self._claim = policy, allocation, claim
-        self._memory = memory.copy()
-        self._cadence = Cadence(policy, self._memory, len(allocation.nodes))
-        silence_s = policy.deadlines_s.get("node", SILENCE_S)
-        self._pool = Pool(allocation.nodes if allocation.agents else (), silence_s, now_s)
+        self._policy, self._allocation, self.claim = policy, allocation, claim
+        self._memory = memory = memory.copy()
+        if not allocation.requeues:  # a person started it again, and nodes get repaired
+            memory.bad_nodes.clear()
+        self._cadence = Cadence(policy, memory, len(allocation.nodes) - allocation.spares)
+        watched, silence_s = allocation.nodes * allocation.agents, policy.deadlines_s.get("node")
+        self.pool = Pool(watched, allocation.spares, memory.doubtful_nodes, silence_s, now_s)
+        self._placement = Placement(self.pool, memory)
+        self._notices = Notices(policy, allocation.ends_at, now_s)
         self.stage = Stage.GATHERING
         self._stage_until = math.inf
-        self._generation: Generation | None = None
+        self.generation: Generation | None = None
         self._uncleared: set[str] = set()
-        self._notice: Ending | None = None
-        self._loss: Ending | None = None
-        self._began_at = self._counted_to = now_s
+        self._warmed = self._checking = False
+        self._slow: Ending | None = None  # the straggler that the ranks are stopping for
+        self._moved_ranks: set[int] = set()
+        self._counted_to = now_s
 
     def handle(self, fact: Fact, now_s: float) -> list[Action]:
         if self.stage is Stage.ENDED:
@@ -83,18 +92,18 @@ class Coordinator:
         """When to tell a `Tick`, if nothing else happens first."""
         if self.stage is Stage.ENDED:
             return None
-        due = min(self._stage_until, self._pool.next_deadline_s(), self._leave_at())
-        if self._generation and self.stage is Stage.RUNNING:
-            due = min(due, self._generation.next_deadline_s())
+        due = min(self._stage_until, self.pool.next_deadline_s(), self._leave_at())
+        if self.generation and self.stage is Stage.RUNNING:
+            due = min(due, self.generation.next_deadline_s())
         return due if due < math.inf else None
 
     def _learn(self, fact: Fact, now_s: float) -> list[Action]:
-        generation = self._generation
+        generation = self.generation
         match fact:
             case wire.FromRank() if generation and fact.generation == generation.number:
                 return generation.report(fact, now_s)
             case facts.Heard():
-                self._pool.heard(fact.node, now_s)
+                self.pool.heard(fact.node, now_s)
             case facts.Stored() if generation:
                 return generation.stored(fact, now_s)
             case facts.Tick():
@@ -102,7 +111,7 @@ class Coordinator:
             case facts.Stalled():
                 self._forgive(fact.seconds)
             case facts.Claimed() if self.stage is Stage.CLAIMING:
-                self._claim = fact
+                self.claim = fact
                 self._enter(Stage.GATHERING)
             case facts.JournalLost():
                 ending = refusal(Problem.FENCED if fact.fenced else Problem.STORAGE, fact.reason)
@@ -110,9 +119,15 @@ class Coordinator:
                     return self._conclude(ending, now_s)
                 generation.lose_journal(ending, now_s)
             case facts.NodeLost():
-                self._lose(fact.node, fact.reason, now_s)
-            case facts.NodeCleared() if generation and fact.generation == generation.number:
+                return self._lose(fact.node, fact.reason, now_s)
+            case facts.NodeChecked() if fact.problem:
+                reason = f"failed its check: {fact.problem}"
+                return self._lose(fact.node, reason, now_s, Cause.HARDWARE)
+            case facts.NodeChecked() if self._checking:
                 self._uncleared.discard(fact.node)
+            case facts.NodeCleared() if generation and fact.generation == generation.number:
+                if not self._checking:
+                    self._uncleared.discard(fact.node)
             case facts.LaunchEnded() if generation and fact.generation == generation.number:
                 generation.launch_ended(fact.reason, now_s)
             case facts.SaveWanted() if generation and self.stage is Stage.RUNNING:
@@ -122,24 +137,23 @@ class Coordinator:
         return []
 
     def _tick(self, now_s: float) -> list[Action]:
-        generation, actions = self._generation, []
-        for node, reason in self._pool.overdue(now_s):
-            self._lose(node, reason, now_s)
+        generation, actions = self.generation, []
+        for node, reason in self.pool.overdue(now_s):
+            actions += self._lose(node, reason, now_s)
         if now_s >= self._leave_at():
-            assert self._allocation.ends_at is not None
-            left_s = self._allocation.ends_at - now_s
-            within_s = left_s - min(_REQUEUE_S, left_s / 4)
-            notice = Notice(Cause.TIME_LIMIT, "the time limit is near", within_s, requeue=True)
-            actions = self._take_notice(notice, now_s)
+            actions += self._take_notice(self._notices.time_limit(now_s), now_s)
         late = now_s >= self._stage_until
         if self.stage is Stage.RUNNING and generation:
-            if late and self._notice:
-                generation.end(self._notice, now_s)
-            generation.tick(now_s)
+            if late and (ending := self._notices.ending or self._slow):
+                generation.end(ending, now_s)
+            actions += generation.tick(now_s)
         elif late and self.stage is Stage.CLEARING:
+            if not self._uncleared:  # only the commit was awaited
+                return actions + self._judge(now_s)
+            reason = "did not finish its check" if self._checking else "could not end its ranks"
             for node in sorted(self._uncleared):
-                self._lose(node, "could not end its ranks", now_s)
-            actions += self._judge(now_s)
+                actions += self._lose(node, reason, now_s)
+            self._stage_until = now_s + _CLEAR_S
         elif late and self.stage is Stage.PAUSING:
             actions += self._claim_next(now_s)
         elif late and self.stage is Stage.CLAIMING:
@@ -148,94 +162,124 @@ class Coordinator:
         return actions
 
     def _advance(self, now_s: float) -> list[Action]:
-        generation = self._generation
+        generation = self.generation
         if self.stage is Stage.RUNNING and generation:
             if generation.training.stopped:
                 self._stage_until = min(self._stage_until, now_s + _EXIT_GRACE_S)
-            if self._loss:
-                generation.end(self._loss, now_s)
-            return self._clear(generation, now_s) if generation.ending else []
+            if loss := self._placement.loss:
+                generation.end(loss, now_s)
+            if generation.ending:
+                return self._clear(generation, now_s)
+            return self._look_ahead(generation, now_s)
         if self.stage is Stage.CLEARING and generation:
             save = generation.training.save
-            return [] if self._uncleared or (save and save.committing) else self._judge(now_s)
-        if self.stage is Stage.ENDED:
-            return []
-        if ending := self._notice or self._loss:
+            if self._uncleared or (save and save.committing):
+                return []
+            return self._check(generation, now_s) or self._judge(now_s)
+        return [] if self.stage is Stage.ENDED else self._between_generations(now_s)
+
+    def _between_generations(self, now_s: float) -> list[Action]:
+        placement, actions = self._placement, []
+        ending = self._notices.ending
+        if placement.loss and not ending:
+            if placement.can_mend():
+                actions = placement.mend(None, self.claim.generation, now_s)
+            elif not self.pool.complete and placement.loss.cause is Cause.HARDWARE:
+                return []  # the other nodes' checks may show that the check is at fault
+            elif placement.all_failed_checks(len(self._allocation.nodes)):
+                reason = f"every node failed its check. For one, {placement.loss.evidence}"
+                ending = Ending(Then.FAIL, Cause.UNKNOWN, reason)
+            else:
+                ending = placement.loss
+        if ending:
             return self._interrupt(ending, None, now_s) + self._conclude(ending, now_s)
-        if self.stage is Stage.GATHERING and self._pool.complete:
-            return self._launch(now_s)
-        return []
+        if self.stage is Stage.GATHERING and self.pool.ready:
+            actions += self._launch(now_s)
+        return actions
 
     def _launch(self, now_s: float) -> list[Action]:
         if reason := budget.exhausted(self._policy, self._memory):
             gave_up = Ending(Then.FAIL, Cause.UNKNOWN, f"{reason}: the supervisor keeps dying")
             return self._conclude(gave_up, now_s)
-        allocation, number = self._allocation, self._claim.generation
-        self._generation = Generation(
-            self._claim, allocation.world_size, self._policy, self._memory, self._cadence, now_s
+        size, number = self._allocation.world_size, self.claim.generation
+        nodes = tuple(self.pool.active) or self._allocation.nodes
+        self.generation = Generation(
+            self.claim, size, self._policy, self._memory, self._cadence, now_s
         )
+        self._warmed, self._checking, self._slow = not self._allocation.agents, False, None
         self._enter(Stage.RUNNING)
         launched = events.Launched(
-            at=now_s,
-            generation=number,
-            world_size=allocation.world_size,
-            nodes=allocation.nodes,
-            restarts=number - 1,
+            at=now_s, generation=number, world_size=size, nodes=nodes, restarts=number - 1
         )
-        return [Log(launched), Launch(number, allocation.nodes, number - 1)]
+        return [Log(launched), Launch(number, nodes, number - 1)]
+
+    def _look_ahead(self, generation: Generation, now_s: float) -> list[Action]:
+        if self._notices.ending or self._slow:
+            return []
+        if not self._warmed and generation.training.under_way:  # sooner, it would slow the start
+            self._warmed = True
+            return [Warm(tuple(self.pool.active), generation.preloads)]
+        slow = generation.straggler_to_replace() if self.pool.spares else None
+        # A rank that is slow on a second node has more work than the others, and no fault.
+        if slow and self.pool.has_sound_spare and slow.rank not in self._moved_ranks:
+            assert slow.rank is not None
+            self._slow = slow
+            self._moved_ranks.add(slow.rank)
+            return generation.training.want_save("to replace a straggler", now_s, stop=True)
+        return []
 
     def _take_notice(self, notice: Notice, now_s: float) -> list[Action]:
-        then = Then.REQUEUE if notice.requeue else Then.STOP if notice.on_request else Then.CANCEL
-        # A cancel overrides an earlier plan to requeue, and nothing overrides a cancel.
-        if self._notice is None or self._notice.then is Then.REQUEUE:
-            planned = notice.cause is not Cause.NODE_FAILURE
-            self._notice = Ending(then, notice.cause, notice.reason, planned, now_s)
-        generation = self._generation
+        ending, generation = self._notices.take(notice, now_s), self.generation
         if self.stage is not Stage.RUNNING or generation is None:
             return []
         if notice.within_s is not None:
             self._stage_until = min(self._stage_until, now_s + notice.within_s)
         if generation.step is None or notice.within_s == 0:
-            generation.end(self._notice, now_s)  # nothing to save, or no time to
+            generation.end(ending, now_s)  # nothing to save, or no time to
             return []
         return generation.training.want_save(notice.reason, now_s, stop=True)
 
     def _leave_at(self) -> float:
-        """When to start the last save of the allocation."""
-        ends_at = self._allocation.ends_at
-        if ends_at is None or self._notice:
-            return math.inf
-        length_s = ends_at - self._began_at
-        tracker = self._generation.training.tracker if self._generation else None
-        needed_s = _REQUEUE_S + 2 * (self._cadence.save_s() + (tracker.longest_s if tracker else 0))
-        margin_s = max(needed_s, min(self._policy.time_margin_s, length_s / 4))
-        return ends_at - min(margin_s, length_s / 2)
-
-    def _lose(self, node: str, reason: str, now_s: float) -> None:
-        if node in self._pool.lost or node not in self._pool.active:
-            return
-        heard_at = self._pool.lose(node)
-        self._uncleared.discard(node)
-        self._loss = self._loss or Ending(
-            Then.REQUEUE, Cause.NODE_FAILURE, f"{node} {reason}", fault_at=heard_at, node=node
+        tracker = self.generation.training.tracker if self.generation else None
+        return self._notices.leave_at(
+            self._cadence.save_s() + (tracker.longest_s if tracker else 0)
         )
+
+    def _lose(
+        self, node: str, reason: str, now_s: float, cause: Cause = Cause.NODE_FAILURE
+    ) -> list[Action]:
+        self._uncleared.discard(node)
+        return self._placement.lose(node, reason, cause, self.claim.generation, now_s)
 
     def _clear(self, generation: Generation, now_s: float) -> list[Action]:
         ending = generation.ending
         assert ending is not None
-        self._uncleared = set(self._pool.active) - self._pool.lost
+        if not self._allocation.agents:  # nobody will read the ranks' last steps, so ask them
+            failed = ending.then is not Then.FINISH
+            self._uncleared = set(self._allocation.nodes * failed)
+            self._enter(Stage.CLEARING, now_s + (_LAST_WORD_S if failed else _CLEAR_S))
+            return [Tell(wire.Probe(generation.number))] if failed else []
+        self._uncleared = set(self.pool.active) - self.pool.lost
         # A command with checkpoints of its own gets the SIGTERM that it expects.
-        polite = ending.planned and not generation.attached and self._stage_until > now_s
-        grace_s = min(_EXIT_GRACE_S, self._stage_until - now_s) if polite else 0.0
+        polite = ending.planned and generation.step is None and self._stage_until > now_s
+        grace_s = min(self._policy.term_grace_s, self._stage_until - now_s) if polite else 0.0
         self._enter(Stage.CLEARING, now_s + grace_s + _CLEAR_S)
-        if self._allocation.agents:
-            return [Clear(generation.number, ending.evidence, grace_s)]
-        return []
+        return [Clear(generation.number, ending.evidence, grace_s)]
+
+    def _check(self, generation: Generation, now_s: float) -> list[Action]:
+        verdict = generation.verdict()
+        if self._checking or self._notices.ending or verdict.then is not Then.RESTART:
+            return []
+        if verdict.node is None or verdict.node not in self.pool:
+            return []
+        self._checking, self._uncleared = True, {verdict.node}
+        self._stage_until = now_s + _CHECK_S
+        return [CheckNode(verdict.node)]
 
     def _judge(self, now_s: float) -> list[Action]:
-        generation = self._generation
+        generation = self.generation
         assert generation is not None
-        ending, self._generation = generation.verdict(), None
+        ending, self.generation = generation.verdict(), None
         finished = ending.then is Then.FINISH and not generation.training.stopped
         if not finished and ending.then is not Then.FAIL:
             ending = self._explain(ending, generation)
@@ -249,11 +293,18 @@ class Coordinator:
 
     def _explain(self, ending: Ending, generation: Generation) -> Ending:
         """A notice or a lost node accounts for whatever the ranks did next."""
-        notice, loss = self._notice, self._loss
+        notice, loss = self._notices.ending, self._placement.loss
+        if (
+            loss
+            and loss.cause is Cause.HARDWARE
+            and loss.node == ending.node
+            and ending is not loss
+        ):
+            return replace(ending, cause=loss.cause, evidence=f"{ending.evidence}; {loss.evidence}")
         if notice and not notice.planned and loss:
             return replace(loss, then=notice.then)
         if notice is None:
-            return loss or ending
+            return loss or (self._slow if generation.training.stopped else None) or ending
         if generation.attached and generation.step is None and notice.cause is Cause.TIME_LIMIT:
             self._memory.failures_in_a_row += 1  # an allocation too short to start in
         return notice
@@ -264,7 +315,7 @@ class Coordinator:
             self._memory.failures_in_a_row += 1
         interrupted = events.Interrupted(
             at=ran.ended_at if ran else now_s,
-            generation=self._claim.generation,
+            generation=self.claim.generation,
             cause=ending.cause,
             planned=ending.planned,
             step=ran.step if ran else None,
@@ -277,6 +328,8 @@ class Coordinator:
 
     def _conclude(self, ending: Ending, now_s: float, *, stepped: bool = False) -> list[Action]:
         then, reason = ending.then, ending.evidence
+        if then is Then.RESTART and not self._placement.can_mend():
+            then = Then.REQUEUE
         if then in (Then.RESTART, Then.REQUEUE):
             spent = budget.exhausted(self._policy, self._memory)
             if then is Then.REQUEUE:
@@ -286,10 +339,11 @@ class Coordinator:
             elif spent:
                 then, reason = Then.FAIL, f"{spent}. The last time, {reason}"
         if then is Then.RESTART:
+            actions = self._placement.mend(ending, self.claim.generation, now_s)
             if pause_s := budget.pause_s(self._memory, stepped=stepped):
                 self._enter(Stage.PAUSING, now_s + pause_s)
-                return []
-            return self._claim_next(now_s)
+                return actions
+            return actions + self._claim_next(now_s)
         outcome = {
             Then.FINISH: Outcome.FINISHED if self._allocation.agents else Outcome.CLOSED,
             Then.REQUEUE: Outcome.REQUEUED,
@@ -298,9 +352,8 @@ class Coordinator:
             Then.FAIL: Outcome.FAILED,
         }[then]
         self._enter(Stage.ENDED)
-        ended = events.Ended(
-            at=now_s, generation=self._claim.generation, outcome=outcome, reason=reason
-        )
+        number = self.claim.generation
+        ended = events.Ended(at=now_s, generation=number, outcome=outcome, reason=reason)
         end = End(outcome, ending.cause, reason, self._memory.copy(), ending.problem, ending.output)
         return [Log(ended), end]
 
@@ -310,11 +363,11 @@ class Coordinator:
         return [Claim(self._memory.copy())]
 
     def _forgive(self, seconds: float) -> None:
-        self._pool.forgive(seconds)
+        self.pool.forgive(seconds)
         if self.stage is not Stage.RUNNING:
             self._stage_until += seconds
-        if self._generation:
-            self._generation.watchdog.forgive(seconds)
+        if self.generation:
+            self.generation.watchdog.forgive(seconds)
 
     def _enter(self, stage: Stage, until: float = math.inf) -> None:
         self.stage, self._stage_until = stage, until

@@ -16,12 +16,14 @@ _RULES = {
     "startup": _Rule(1800, 300),
     "restore": _Rule(1800, 300),
     "first_step": _Rule(3600, 300),
-    "step": _Rule(1800, 600),
+    "step": _Rule(1800, 90),
     "checkpoint": _Rule(1800, 300),
     "exit": _Rule(300, 300),
 }
 _USER_PHASE = _Rule(4 * 3600, 600)
 _FACTOR = 5
+_WIDEN = 3
+_MAX_PHASES = 256  # names such as f"eval-{step}" must not grow the journal for ever
 
 
 class Deadlines:
@@ -38,8 +40,23 @@ class Deadlines:
             return float("inf")
         rule = _RULES.get(phase, _USER_PHASE)
         longest_s = self._memory.longest_s.get(phase)
-        return rule.unseen_s if longest_s is None else max(rule.floor_s, _FACTOR * longest_s)
+        learnt_s = rule.unseen_s if longest_s is None else max(rule.floor_s, _FACTOR * longest_s)
+        return max(learnt_s, self._memory.widened_s.get(phase, 0.0))
+
+    def patience_s(self, phase: str) -> float:
+        """How long a learnt deadline can be put off while the ranks are plainly at work."""
+        return _RULES.get(phase, _USER_PHASE).unseen_s
 
     def observe(self, phase: str, seconds: float) -> None:
         longest_s = self._memory.longest_s
-        longest_s[phase] = max(seconds, longest_s.get(phase, 0.0))
+        if phase in _RULES or phase in longest_s or len(longest_s) < _MAX_PHASES:
+            longest_s[phase] = max(seconds, longest_s.get(phase, 0.0))
+
+    def widen(self, phase: str, waited_s: float, step: int) -> None:
+        """The restart may have been our fault, so wait longer until the run is past that step."""
+        self._memory.widened_s[phase] = _WIDEN * waited_s
+        self._memory.widened_until_step = max(self._memory.widened_until_step, step + 1)
+
+    def reached(self, step: int) -> None:
+        if self._memory.widened_s and step > self._memory.widened_until_step:
+            self._memory.widened_s.clear()

@@ -56,6 +56,12 @@ class NodeLost:
 
 
 @dataclass(frozen=True)
+class NodeChecked:
+    node: str
+    problem: str = ""
+
+
+@dataclass(frozen=True)
 class NodeCleared:
     """No process of the generation is left on the node."""
 
@@ -96,6 +102,7 @@ Fact = (
     | JournalLost
     | Heard
     | NodeLost
+    | NodeChecked
     | NodeCleared
     | LaunchEnded
     | SaveWanted

@@ -12,10 +12,12 @@ from keepstep.rules.cadence import Cadence
 from keepstep.rules.deadlines import Deadlines
 from keepstep.rules.ending import Ending, Then, refusal
 from keepstep.rules.facts import Claimed, Stored
+from keepstep.rules.hang import Hangs
 from keepstep.rules.memory import Memory
 from keepstep.rules.restore import Restore
+from keepstep.rules.slowness import worth_replacing
 from keepstep.rules.training import Training
-from keepstep.rules.watchdog import Watchdog
+from keepstep.rules.watchdog import Watch, Watchdog
 from keepstep.units import format_duration
 from keepstep.wire import messages as wire
 from keepstep.wire.messages import Problem
@@ -38,12 +40,17 @@ class Generation:
         self._launched_at = now_s
         self._deadlines = Deadlines(policy, memory)
         self.watchdog = Watchdog(self._deadlines)
+        self._nodes: dict[int, str] = {}
+        self._cadence = cadence
         self.training = Training(
-            self.number, world_size, policy, memory, cadence, self.watchdog, self._live
+            self.number, world_size, policy, memory, cadence, self.watchdog, self._live, self._nodes
         )
+        self._hangs = Hangs(
+            self.number, world_size, self._nodes, self.watchdog, self._deadlines, self._laggards
+        )
+        self.preloads: dict[str, str] = {}
         self._crashes = Crashes()
         self._restore: Restore | None = None
-        self._nodes: dict[int, str] = {}
         self._paced = self._released = False
         self._asked: set[int] = set()
         self._ready: set[int] = set()
@@ -62,6 +69,10 @@ class Generation:
     @property
     def step(self) -> int | None:
         return self.training.tracker.slowest if self.training.tracker else None
+
+    @property
+    def recoverable_step(self) -> int | None:
+        return self._live[-1].step if self._live else None
 
     @property
     def stepped(self) -> bool:
@@ -92,22 +103,28 @@ class Generation:
         self._launcher_end = (now_s + _LAST_REPORTS_S, reason)
 
     def next_deadline_s(self) -> float:
-        watch = self.watchdog.next_due()
-        return min(watch.until if watch else math.inf, self._launcher_end[0])
+        return min(self._hangs.next_deadline_s(), self._launcher_end[0])
 
-    def tick(self, now_s: float) -> None:
-        watch = self.watchdog.next_due()
+    def tick(self, now_s: float) -> list[Action]:
         if now_s >= self._launcher_end[0]:
             self.end(Ending(Then.RESTART, Cause.CRASH, self._launcher_end[1]), now_s)
-        elif watch and now_s >= watch.until:
-            limit = format_duration(watch.limit_s)
-            hang = Ending(
-                Then.RESTART,
-                Cause.HANG,
-                f"no progress within the {watch.phase} deadline of {limit}",
-                fault_at=watch.since,
-            )
-            self.end(self.training.stalled_by_leavers() or hang, now_s)
+        return [] if self.ending else self._checked(self._hangs.tick(self.step or 0, now_s), now_s)
+
+    def straggler_to_replace(self) -> Ending | None:
+        if (slow := self.training.slowness.straggler) is None:
+            return None
+        # A spare has no standby, so it takes as long as the slowest start did.
+        start_s = (self._memory.longest_s.get(p, 0.0) for p in ("startup", "restore", "first_step"))
+        recovery_s = sum(start_s) + self._cadence.save_s()
+        if not worth_replacing(slow, recovery_s):
+            return None
+        node = self._nodes[slow.rank]
+        evidence = (
+            f"rank {slow.rank} on {node} takes {slow.ratio:.1f} times as long as the median rank. "
+            f"That has cost {format_duration(slow.lost_s)}, and a restart costs "
+            f"{format_duration(recovery_s)}"
+        )
+        return Ending(Then.RESTART, Cause.STRAGGLER, evidence, True, rank=slow.rank, node=node)
 
     def end(self, ending: Ending, now_s: float) -> None:
         if self.ending is None:
@@ -167,6 +184,8 @@ class Generation:
                 return training.receipt(report, now_s)
             case wire.LeftLoop():
                 return training.left_loop(report, now_s)
+            case wire.Probed():
+                return self._hangs.answer(report, self.step or 0, now_s)
             case wire.Refused():
                 ending = refusal(Problem.MISMATCH, report.reason)
                 self.end(replace(ending, rank=report.rank), now_s)
@@ -175,6 +194,9 @@ class Generation:
         return []
 
     def _checked(self, actions: list[Action], now_s: float) -> list[Action]:
+        if hang := self._hangs.ending:
+            # Left alone in a collective, ranks hang. That is a bug, and a restart would repeat it.
+            self.end(self.training.stalled_by_leavers() or hang, now_s)
         if ending := self.training.ending or (self._restore and self._restore.ending):
             self.end(ending, now_s)
         if self.training.released and not self._released:
@@ -183,12 +205,24 @@ class Generation:
             self.watchdog.enter("exit" if self._deadlines.is_set("exit") else None, now_s)
         return actions
 
+    def _laggards(self, watch: Watch) -> tuple[list[int], str] | None:
+        everyone, save = range(self._world_size), self.training.save
+        if watch.phase == "startup":
+            return [rank for rank in everyone if rank not in self._nodes], "has not reached attach"
+        if watch.phase == "exit":
+            return [rank for rank in everyone if rank not in self._crashes.exits], "has not exited"
+        if watch is self.watchdog.write and save:
+            late = save.unwritten
+            return (late, "has not written its shard") if late else None
+        return None
+
     def _join(self, join: wire.Join, now_s: float) -> list[Action]:
         if join.rank in self._nodes:
             return []
         if not self._nodes and self.watchdog.next_due() is None:
             self.watchdog.enter("startup", now_s)
         self._nodes[join.rank], self._paced = join.node, join.paced
+        self.preloads = join.preloads or self.preloads
         if len(self._nodes) < self._world_size:
             return []
         self._memory.attached = True

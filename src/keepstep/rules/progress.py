@@ -19,14 +19,14 @@ class Tracker:
         self.longest_s = 0.0
         self.reports = [Progress(generation, rank, step) for rank in range(world_size)]
         self._ranks_at = Counter({step: world_size})
-        self._recent_s: deque[float] = deque(maxlen=_RECENT)
+        self.recent_s: deque[float] = deque(maxlen=_RECENT)
         self._span_step, self._span_at = step, now_s
         self._samples_s: list[float] = []
         self._phase_s = self._wait_s = 0.0
 
     @property
     def step_s(self) -> float | None:
-        return statistics.median(self._recent_s) if self._recent_s else None
+        return statistics.median(self.recent_s) if self.recent_s else None
 
     def report(self, progress: Progress, now_s: float) -> bool:
         """True if the slowest rank moved, so that the run has completed more steps."""
@@ -48,7 +48,7 @@ class Tracker:
         step_s = (progress.busy_s - before.busy_s) / (progress.step - before.step)
         self._samples_s.append(step_s)
         if before.step > self.start_step:  # the first step warms up
-            self._recent_s.append(step_s)
+            self.recent_s.append(step_s)
         self._wait_s += progress.wait_s - before.wait_s
         return True
 

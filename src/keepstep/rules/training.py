@@ -13,6 +13,7 @@ from keepstep.rules.grants import Grants
 from keepstep.rules.memory import Memory
 from keepstep.rules.progress import Tracker
 from keepstep.rules.save import Save, checkpoint_name, note_commit
+from keepstep.rules.slowness import Slowness
 from keepstep.rules.watchdog import Watchdog
 from keepstep.wire import messages as wire
 from keepstep.wire.messages import Checkpoint, Problem
@@ -30,10 +31,12 @@ class Training:
         cadence: Cadence,
         watchdog: Watchdog,
         live: list[Checkpoint],
+        nodes: dict[int, str],
     ) -> None:
         self._generation, self._world_size = generation, world_size
         self._policy, self._memory, self._cadence = policy, memory, cadence
-        self._watchdog, self._live = watchdog, live
+        self._watchdog, self._live, self._nodes = watchdog, live, nodes
+        self.slowness = Slowness(world_size)
         self._deadlines = Deadlines(policy, memory)
         self.tracker: Tracker | None = None  # stays None for ranks that keep their own loop
         self._grants: Grants | None = None
@@ -45,7 +48,7 @@ class Training:
         self._left: dict[int, int] = {}
         self._in_phase: Counter[str] = Counter()
         self._phase_since = 0.0
-        self.released = self.stopped = False
+        self.under_way = self.released = self.stopped = False
         self.ending: Ending | None = None
 
     def begin(self, restored: Checkpoint | None, paced: bool, now_s: float) -> list[Action]:
@@ -68,13 +71,16 @@ class Training:
         if (tracker := self.tracker) is None:
             return []
         first, fastest = tracker.slowest == tracker.start_step, tracker.fastest
+        self.slowness.report(tracker.reports[progress.rank], progress)
         advanced = tracker.report(progress, now_s)
         if not advanced and tracker.fastest == fastest:
             return []
         actions: list[Action] = []
         if advanced:
             self._memory.best_step = max(self._memory.best_step, tracker.slowest)
+            self._deadlines.reached(tracker.slowest)
             if first:
+                self.under_way = True
                 self._watchdog.passed(now_s)
             else:
                 self._deadlines.observe("step", tracker.longest_s)
@@ -85,8 +91,10 @@ class Training:
         return actions + self._grant(now_s)
 
     def close_span(self) -> list[Action]:
-        span = self.tracker.close_span() if self.tracker else None
-        return [Log(span)] if span else []
+        if self.tracker is None or (span := self.tracker.close_span()) is None:
+            return []
+        slowed = self.slowness.assess(span, list(self.tracker.recent_s), self._nodes)
+        return [Log(span), Log(slowed)] if slowed else [Log(span)]
 
     def phase_began(self, began: wire.PhaseBegan, now_s: float) -> None:
         if not self._in_phase.total():
@@ -202,7 +210,7 @@ class Training:
         assert save.copied_at is not None
         self._live.append(save.committed)
         del self._live[: -self._policy.keep]  # older ones may be retired by now
-        self._held_step, self._failed_saves = save.step, 0
+        self._held_step, self._failed_saves, self.under_way = save.step, 0, True
         note_commit(self._memory, save.step)
         self._cadence.observe_save(save.blocking_s, now_s - save.copied_at)
         committed = events.Committed(

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from keepstep.rules.deadlines import Deadlines
 
 
-@dataclass
+@dataclass(eq=False)
 class Watch:
     phase: str
     since: float
     limit_s: float
+    strict: bool  # the user set it, so it is never put off
+    extra_s: float = 0.0
     ranks: set[int] = field(default_factory=set)
 
     @property
     def until(self) -> float:
-        return self.since + self.limit_s
+        return self.since + self.limit_s + self.extra_s
 
 
 class Watchdog:
@@ -25,7 +27,7 @@ class Watchdog:
         self._deadlines = deadlines
         self._main: Watch | None = None
         self._pauses: dict[str, Watch] = {}
-        self._write: Watch | None = None  # runs beside training
+        self.write: Watch | None = None  # runs beside training
 
     def enter(self, phase: str | None, now_s: float) -> None:
         self._main = None if phase is None else self._watch(phase, now_s)
@@ -52,25 +54,27 @@ class Watchdog:
                 self._main.since = min(self._main.since, now_s)
 
     def writing(self, now_s: float) -> None:
-        self._write = self._watch("checkpoint", now_s)
+        self.write = self._watch("checkpoint", now_s)
 
     def written(self, now_s: float) -> None:
-        if self._write:
-            self._deadlines.observe("checkpoint", now_s - self._write.since)
-        self._write = None
+        if self.write:
+            self._deadlines.observe("checkpoint", now_s - self.write.since)
+        self.write = None
 
     def forgive(self, seconds: float) -> None:
-        for watch in (self._main, self._write, *self._pauses.values()):
+        for watch in (self._main, self.write, *self._pauses.values()):
             if watch:
                 watch.since += seconds
 
     def next_due(self) -> Watch | None:
         # With nested phases the longest allowance holds, since an outer one covers the inner.
         pause = max(self._pauses.values(), key=lambda watch: watch.until, default=None)
-        running = [w for w in (pause or self._main, self._write) if w and w.until < math.inf]
+        running = [w for w in (pause or self._main, self.write) if w and w.until < math.inf]
         return min(running, key=lambda watch: watch.until, default=None)
 
     def _watch(self, phase: str, now_s: float, limit_s: float | None = None) -> Watch:
         if limit_s is None or self._deadlines.is_set(phase):
-            limit_s = self._deadlines.limit_s(phase)
-        return Watch(phase, now_s, limit_s)
+            return Watch(
+                phase, now_s, self._deadlines.limit_s(phase), self._deadlines.is_set(phase)
+            )
+        return Watch(phase, now_s, limit_s, strict=True)

@@ -235,7 +235,7 @@ class Release(ToRanks, frozen=True):
 
 
 class Probe(ToRanks, frozen=True):
-    pass
+    urgent: bool = False  # so a rank that does not answer is signalled for its stack
 
 
 class Abort(ToRanks, frozen=True):
@@ -264,8 +264,15 @@ class Waiting(_Control, frozen=True):
     launch: int
     rank: int
     node: str
+    host: str = ""
     port: int = 0
     step_id: str = ""
+
+
+class Left(_Control, frozen=True):
+    """A keeper has gone, without having been told to."""
+
+    launch: int
 
 
 class Go(_Control, frozen=True):
@@ -312,5 +319,7 @@ class Dismiss(_Control, frozen=True):
     """The allocation is over, and the supervisor itself sees to any requeue."""
 
 
-Control = Hello | Waiting | Go | Preload | Check | Checked | Signalled | Kill | Killed | Dismiss
+Control = (
+    Hello | Waiting | Left | Go | Preload | Check | Checked | Signalled | Kill | Killed | Dismiss
+)
 Message = RankReport | RankOrder | Control

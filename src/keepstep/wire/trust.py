@@ -36,10 +36,10 @@ def proof(secret: bytes, role: bytes, greeted: bytes, nonce: bytes) -> bytes:
     return hmac.digest(secret, role + greeted + nonce, "sha256")
 
 
-def connect(address: Address) -> socket.socket:
+def connect(address: Address, timeout_s: float = HANDSHAKE_S) -> socket.socket:
     """A blocking socket to a coordinator that has proved the secret."""
     host = "127.0.0.1" if address.host == socket.gethostname() else address.host
-    sock = socket.create_connection((host, address.port), timeout=HANDSHAKE_S)
+    sock = socket.create_connection((host, address.port), timeout=timeout_s)
     try:
         greeted, nonce = _read(sock, GREETING_BYTES), os.urandom(NONCE_BYTES)
         if not greeted.startswith(_VERSION):

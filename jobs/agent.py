@@ -1,0 +1,224 @@
+"""The agent: one on each node, between its ranks and the supervisor.
+
+It batches reports, ends the node's processes when told to, and does so untold if the supervisor
+is lost. Then it also sees to it that the job runs again.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+
+from keepstep.jobs import memory, processes, survivor
+from keepstep.jobs.orders import Orders
+from keepstep.jobs.rank_view import RankView
+from keepstep.wire import frames, trust
+from keepstep.wire import messages as wire
+from keepstep.wire.streams import LocalPeer, Peer
+
+BEAT_S = 0.5
+_BATCH_S = 0.005
+_ANSWER_S = 0.2
+_KEEPER_S = 1.0  # after that, we end its rank for it
+_CHECK_S = 120.0
+
+
+class Agent:
+    def __init__(self, orders: Orders, node: str) -> None:
+        self._orders, self._node = orders, node
+        self._name = f"{orders.allocation}/{node}"
+        self._loop = asyncio.get_running_loop()
+        self._keepers: dict[Peer, wire.Waiting] = {}
+        self._unreported: dict[Peer, int] = {}  # keepers of running ranks, with their generation
+        self._ranks: dict[Peer, RankView] = {}
+        self._killed: set[int] = set()
+        self._outbox: list[wire.Message] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._over = asyncio.Event()
+        self._dismissed = False
+        self._silent_beats = 0
+        self._supervisor = Peer(self._from_supervisor, lambda _: self._over.set())
+
+    async def serve(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            self._loop.add_signal_handler(number, self._send, wire.Signalled(number))
+        await self._loop.create_unix_server(
+            lambda: LocalPeer(self._from_local, self._local_closed), f"\0{self._name}", backlog=1024
+        )
+        problem = await self._check()
+        sock = trust.connect(self._orders.address)
+        await self._loop.create_connection(lambda: self._supervisor, sock=sock)
+        self._outbox.insert(0, wire.Hello(self._node, problem))
+        # Beats are counted and not timed, so that a suspended job wakes to no alarm.
+        while self._silent_beats * BEAT_S < (self._orders.silence_s or float("inf")):
+            self._supervisor.send(*self._take_outbox())
+            self._silent_beats += 1
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._over.wait(), BEAT_S)
+                break
+        self._supervisor.transport.abort()
+        for keeper in self._keepers:
+            keeper.send(wire.Kill(0))
+        if not self._dismissed:
+            await asyncio.to_thread(survivor.rescue, self._orders, self._node)
+        await self._sweep(None)
+
+    def _send(self, *messages: wire.Message) -> None:
+        """Progress waits a moment for that of the node's other ranks."""
+        first = not self._outbox
+        self._outbox += messages
+        if len(self._outbox) >= len(self._ranks) or not isinstance(messages[-1], wire.Progress):
+            self._flush()
+        elif first:
+            self._loop.call_later(_BATCH_S, self._flush)
+
+    def _flush(self) -> None:
+        if self._outbox and hasattr(self._supervisor, "transport"):
+            self._supervisor.send(*self._take_outbox())
+
+    def _take_outbox(self) -> list[wire.Message]:
+        messages, self._outbox = self._outbox, []
+        return messages
+
+    def _from_supervisor(self, _: Peer, messages: list[wire.Message]) -> None:
+        self._silent_beats = 0
+        for message in messages:
+            match message:
+                case wire.ToRanks():
+                    self._to_ranks(message)
+                case wire.Go():
+                    for keeper in self._keepers_of(message.launch):
+                        self._unreported[keeper] = message.generation
+                        keeper.send(message)
+                case wire.Preload():
+                    keepers = self._keepers_of(message.launch)
+                    if message.need_bytes * len(keepers) <= memory.free_bytes():
+                        for keeper in keepers:
+                            keeper.send(message)
+                case wire.Kill():
+                    self._killed.add(message.launch)
+                    self._start(self._kill(message))
+                case wire.Check():
+                    self._start(self._report_check())
+                case wire.Dismiss():
+                    self._dismissed = True
+                    self._over.set()
+
+    def _to_ranks(self, order: wire.RankOrder) -> None:
+        frame = frames.encode([order])
+        for rank in self._ranks:
+            rank.send_frame(frame)
+        if isinstance(order, wire.Probe):
+            for view in self._ranks.values():
+                view.answered = False
+            self._start(self._answer_for_the_mute(order.urgent))
+
+    def _from_local(self, peer: Peer, messages: list[wire.Message]) -> None:
+        assert isinstance(peer, LocalPeer)
+        for message in messages:
+            match message:
+                case wire.Waiting() if message.launch in self._killed:
+                    peer.send(wire.Kill(message.launch))
+                case wire.Waiting():
+                    self._keepers[peer] = message
+                case wire.Join() if peer not in self._ranks:
+                    self._ranks[peer] = RankView(message, peer.pid)
+                case wire.Probed() if peer in self._ranks:
+                    self._ranks[peer].answered = True
+                case wire.Exited():
+                    self._unreported.pop(peer, None)
+        if passed := [m for m in messages if isinstance(m, _UPWARD)]:
+            self._send(*passed)
+
+    def _local_closed(self, peer: Peer) -> None:
+        if view := self._ranks.pop(peer, None):
+            self._send(*view.progress(), wire.Vanished(*view.me))
+            view.close()
+        if waiting := self._keepers.pop(peer, None):
+            cleared = waiting.launch in self._killed
+            if peer in self._unreported:
+                generation = self._unreported.pop(peer)
+                self._send(wire.Exited(generation, waiting.rank, self._node, None, "", cleared))
+            if not cleared:
+                self._send(wire.Left(waiting.launch))
+
+    async def _answer_for_the_mute(self, urgent: bool) -> None:
+        await asyncio.sleep(_ANSWER_S)
+        for view in self._ranks.values():
+            if urgent and not view.answered:
+                view.ask_for_dump()
+        await asyncio.sleep(_ANSWER_S)
+        for view in self._ranks.values():
+            if not view.answered:
+                self._send(*view.progress(), view.answer_for_it())
+
+    async def _kill(self, kill: wire.Kill) -> None:
+        for keeper in self._keepers_of(kill.launch):
+            keeper.send(kill)
+        await self._sweep(kill.launch, kill.grace_s)
+        for view in self._ranks.values():  # their sockets' closing may still be on its way
+            self._outbox += view.progress()
+        self._send(wire.Killed(kill.launch))
+
+    async def _sweep(self, launch: int | None, grace_s: float = 0.0) -> None:
+        """Returns once nothing of the launch is left; or of any launch, given None."""
+        deadline = self._loop.time() + grace_s + _KEEPER_S
+        while self._keepers_of(launch) and self._loop.time() < deadline:
+            await asyncio.sleep(0.002)
+        for keeper in self._keepers_of(launch):
+            assert isinstance(keeper, LocalPeer)
+            processes.kill(keeper.pid)
+        prefix = f"{self._name}/" if launch is None else f"{self._name}/{launch}/"
+        # On a thread: reading /proc blocks while a process is stuck in a driver.
+        while await asyncio.to_thread(processes.kill_marked, prefix):
+            await asyncio.sleep(0.01)
+
+    def _keepers_of(self, launch: int | None) -> list[Peer]:
+        return [peer for peer, waiting in self._keepers.items() if launch in (None, waiting.launch)]
+
+    async def _report_check(self) -> None:
+        self._send(wire.Checked(await self._check()))
+
+    async def _check(self) -> str:
+        env = {**os.environ, "KEEPSTEP_NODE": self._node, processes.MARK: f"{self._name}/check/"}
+        check = await asyncio.create_subprocess_exec(
+            *self._orders.check,
+            env=env,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        try:
+            said, _ = await asyncio.wait_for(check.communicate(), _CHECK_S)
+        except TimeoutError:
+            await asyncio.to_thread(processes.kill_marked, env[processes.MARK])
+            return f"it took more than {_CHECK_S:.0f} s"
+        last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:500]
+        return (last_line or f"exit status {check.returncode}") if check.returncode else ""
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+_UPWARD = (wire.FromRank, wire.Waiting, wire.Signalled)
+
+
+async def _main(orders: Orders, node: str) -> None:
+    await Agent(orders, node).serve()
+
+
+if __name__ == "__main__":
+    given = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
+    here = sys.argv[1] if sys.argv[1:] else os.environ["SLURMD_NODENAME"]
+    try:
+        asyncio.run(_main(given, here))
+    except OSError as error:
+        where = f"{given.address.host}:{given.address.port}"
+        sys.exit(f"keepstep: the agent on {here} cannot reach the supervisor at {where}: {error}")

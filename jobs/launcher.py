@@ -1,0 +1,71 @@
+"""What the supervisor needs of a place to run: this machine, or a Slurm allocation."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from keepstep.config.policy import Policy
+from keepstep.jobs.slurm import Job
+from keepstep.rules.coordinator import Allocation
+from keepstep.rules.facts import Fact, Notice
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings of `keepstep run`."""
+
+    run: Path
+    command: tuple[str, ...]
+    policy: Policy = field(default_factory=Policy)
+    ranks: int | None = None
+    nodes: int = 1  # pretend ones, on this machine
+    spares: int = 0
+    mpi: bool = False
+    mpi_plugin: str | None = None
+    srun_args: tuple[str, ...] = ()
+    standby: bool | None = None  # where there is room
+    check_args: tuple[str, ...] = ()
+    resubmit: Path | None = None
+    extend: bool = False
+    local: bool = False
+    env: dict[str, str] = field(default_factory=dict)  # for the ranks
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Granted:
+    """What the scheduler gave us, for the event log."""
+
+    started_at: float | None = None
+    submitted_at: float | None = None
+    gpus: int | None = None
+
+
+class Launcher(Protocol):
+    allocation: Allocation
+    granted: Granted
+    job: Job | None
+
+    def agents(self, agent: Sequence[str]) -> list[tuple[Command, tuple[str, ...]]]:
+        """Each command, with the nodes whose agents it starts."""
+
+    def ranks(self, keeper_argv: Sequence[str], nodes: Sequence[str]) -> list[Command]: ...
+
+    def rendezvous(self, host: str) -> str:
+        """The address by which ranks reach rank 0 on that host."""
+
+    def first_notice(self, number: signal.Signals) -> Notice | None:
+        """What a signal means before anyone has been asked. None: just save."""
+
+    def explain_sigterm(self) -> list[Fact]:
+        """May block."""
+
+    def abandon(self, step_id: str) -> None:
+        """Ends a launch that cannot end by itself, since a node of it is lost. May block."""

@@ -1,0 +1,79 @@
+"""The local launcher: the same agents and keepers as under Slurm, as plain processes."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from keepstep.errors import InputError
+from keepstep.events.types import Cause
+from keepstep.jobs import keeper
+from keepstep.jobs.launcher import Command, Granted, Plan
+from keepstep.jobs.slurm import Job
+from keepstep.rules.coordinator import Allocation
+from keepstep.rules.facts import Fact, Notice
+
+MAX_RANKS = 1024
+_INHERITED_LAUNCH = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_")
+
+
+class LocalLauncher:
+    job: Job | None = None
+    granted = Granted()
+
+    def __init__(self, plan: Plan, requeues: int) -> None:
+        self._size = size = plan.ranks or plan.nodes
+        if size > MAX_RANKS:
+            raise InputError(f"-n is {size:,}, and one machine takes at most {MAX_RANKS:,} ranks")
+        if size % plan.nodes:
+            raise InputError(f"{size} ranks do not divide evenly among {plan.nodes} nodes")
+        count = plan.nodes + plan.spares
+        names = [f"local{n + 1}" for n in range(count)] if count > 1 else [socket.gethostname()]
+        self.allocation = Allocation(tuple(names), size, requeues=requeues, spares=plan.spares)
+        self._mpiexec = _find_mpiexec() if plan.mpi else None
+
+    def agents(self, agent: Sequence[str]) -> list[tuple[Command, tuple[str, ...]]]:
+        return [
+            (Command([*agent, node], dict(os.environ)), (node,)) for node in self.allocation.nodes
+        ]
+
+    def ranks(self, keeper_argv: Sequence[str], nodes: Sequence[str]) -> list[Command]:
+        size, cores = self._size, len(os.sched_getaffinity(0))
+        env = {"GLOO_SOCKET_IFNAME": "lo"}
+        if size > 1:
+            env["OMP_NUM_THREADS"] = "1"  # as torchrun does
+        if size >= cores:  # MPI waits by spinning, which starves the ranks that have work
+            env |= {
+                "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+                "OMPI_MCA_mpi_yield_when_idle": "1",
+                "OMPI_MCA_rmaps_base_oversubscribe": "1",
+                "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+            }
+        env |= {n: v for n, v in os.environ.items() if not n.startswith(_INHERITED_LAUNCH)}
+        env[keeper.NODES] = ",".join([str(size // len(nodes)), *nodes])
+        if self._mpiexec:
+            return [Command([self._mpiexec, "-n", str(size), *keeper_argv], env)]
+        return [Command([*keeper_argv], {**env, keeper.RANK: str(rank)}) for rank in range(size)]
+
+    def rendezvous(self, host: str) -> str:
+        return "127.0.0.1"
+
+    def first_notice(self, number: signal.Signals) -> Notice | None:
+        return None if number is signal.SIGUSR1 else Notice(Cause.CANCELLED, f"got {number.name}")
+
+    def explain_sigterm(self) -> list[Fact]:
+        return []
+
+    def abandon(self, step_id: str) -> None:
+        """Here, killing the launcher's own processes is enough."""
+
+
+def _find_mpiexec() -> str:
+    """The environment's own comes first, since it matches the library that mpi4py will load."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    if found := shutil.which("mpiexec", path=path) or shutil.which("mpirun", path=path):
+        return found
+    raise InputError("--mpi needs mpiexec. Load your MPI module, or install keepstep[mpich]")

@@ -1,0 +1,16 @@
+"""What an agent must know to begin. It holds the secret, so it travels on standard input."""
+
+import msgspec
+
+from keepstep.jobs.slurm import Job
+from keepstep.wire.trust import Address
+
+
+class Orders(msgspec.Struct, frozen=True):
+    allocation: str  # a random name for this supervisor's reign
+    address: Address
+    run: bytes
+    nodes: tuple[str, ...]
+    check: tuple[str, ...]  # the command that checks a node
+    silence_s: float | None = None  # after which the supervisor counts as lost
+    job: Job | None = None  # to start again if it is

@@ -1,0 +1,71 @@
+"""A rank's output, passed on in whole lines so that ranks do not garble each other."""
+
+import contextlib
+import os
+import re
+import select
+
+_TAIL_BYTES, _TAIL_LINES = 8192, 30
+_LONGEST_LINE = 1 << 16
+
+
+class Output:
+    def __init__(self) -> None:
+        self._targets: dict[int, int] = {}
+        self._partial: dict[int, bytes] = {}
+        self._tail = b""
+
+    def pipe_to(self, target: int) -> int:
+        """Returns the end that the rank writes to."""
+        ours, theirs = os.pipe()
+        os.set_blocking(ours, False)
+        self._targets[ours], self._partial[ours] = target, b""
+        return theirs
+
+    @property
+    def fds(self) -> list[int]:
+        return list(self._targets)
+
+    @property
+    def pending(self) -> bool:
+        return any(self._partial.values())
+
+    def pump(self, fd: int) -> bool:
+        """False if there was nothing to read."""
+        try:
+            data = os.read(fd, 1 << 16)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._write(self._targets.pop(fd), self._partial.pop(fd))
+            os.close(fd)
+            return False
+        data = self._partial[fd] + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        end = len(data) if len(data) - end > _LONGEST_LINE else end
+        self._partial[fd] = data[end:]
+        self._write(self._targets[fd], data[:end])
+        return True
+
+    def flush(self) -> None:
+        for fd, target in self._targets.items():
+            self._write(target, self._partial[fd])
+            self._partial[fd] = b""
+
+    def last_words(self) -> str:
+        for fd in self.fds:
+            for _ in range(64):  # a process that escaped us could write for ever
+                if not self.pump(fd):
+                    break
+        self.flush()
+        lines = re.split(r"[\r\n]+", self._tail.decode(errors="replace").strip())
+        return "\n".join(lines[-_TAIL_LINES:])
+
+    def _write(self, target: int, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        with contextlib.suppress(OSError):  # a full disk or a closed pipe stops no rank
+            while data:
+                try:
+                    data = data[os.write(target, data) :]
+                except BlockingIOError:
+                    select.select([], [target], [])

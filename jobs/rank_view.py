@@ -1,0 +1,50 @@
+"""A rank as its agent sees it from outside. That still works when it is stopped or dead."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from keepstep.ckpt import meter, probe
+from keepstep.jobs import processes
+from keepstep.wire import messages as wire
+
+_MAX_DUMP_BYTES = 1 << 16
+
+
+class RankView:
+    def __init__(self, join: wire.Join, pid: int) -> None:
+        self.me, self._pid = (join.generation, join.rank), pid
+        self._meter = meter.open_page(pid, join.meter_fd)
+        self._dump = meter.open_page(pid, join.dump_fd)
+        self._dump_at = self._cpu_ticks = 0
+        self.answered = True
+
+    def progress(self) -> list[wire.Progress]:
+        return [] if self._meter is None else [meter.read_page(self._meter, *self.me)]
+
+    def ask_for_dump(self) -> None:
+        if self._dump is not None:
+            self._dump_at = os.fstat(self._dump).st_size
+            processes.kill(self._pid, probe.DUMP_SIGNAL)
+
+    def answer_for_it(self) -> wire.Probed:
+        state, before = "", self._cpu_ticks
+        with contextlib.suppress(OSError):
+            state, *rest = Path(f"/proc/{self._pid}/stat").read_text().rpartition(")")[2].split()
+            self._cpu_ticks = int(rest[10]) + int(rest[11])
+        dump = b"" if self._dump is None else os.pread(self._dump, _MAX_DUMP_BYTES, self._dump_at)
+        stack = dump.decode(errors="replace").strip().rpartition("\n\n")[2]
+        return wire.Probed(
+            *self.me,
+            step=next((progress.step for progress in self.progress()), 0),
+            ran=self._cpu_ticks > before,
+            where=probe.where_in_dump(stack),
+            stack=stack,
+            mute=True,
+            stopped=state in ("T", "t"),
+        )
+
+    def close(self) -> None:
+        for fd in (self._meter, self._dump):
+            if fd is not None:
+                os.close(fd)

@@ -1,0 +1,157 @@
+"""Slurm's dialect: what we ask of scontrol, sinfo and sbatch, and how their answers read."""
+
+import contextlib
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from keepstep.errors import SlurmError
+from keepstep.events.types import Cause
+from keepstep.rules.signals import JobState, may_start_again
+
+TIMEOUT_S = 60.0
+CHAIN = "KEEPSTEP_CHAIN"  # in a resubmitted job: how many came before, and the id of the last
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    state: JobState
+    is_batch: bool
+    requeueable: bool
+    submitted_at: float | None
+    started_at: float | None
+    ends_at: float | None
+    gpus: int | None
+    excluded: str
+
+
+class Job(msgspec.Struct, frozen=True):
+    """One attempt of a job, and the way to get its next."""
+
+    id: str
+    requeues: int  # Slurm's own count
+    script: str | None = None  # submitted anew, where requeueing is forbidden
+    chained: int = 0
+    final: bool = False  # the cap on requeues is reached
+
+    def start_again(self, cause: Cause, exclude: Sequence[str] = ()) -> bool:
+        """Safe for any number of callers. False if the job was cancelled or is requeued already."""
+        record = show(self.id)
+        if not may_start_again(record.state, self.requeues):
+            return False
+        self.comment(cause)
+        excluded = ",".join(filter(None, [record.excluded, *exclude]))
+        if self.script:
+            self._resubmit(self.script, excluded)
+            return True
+        if not record.is_batch:
+            raise SlurmError("only a job from sbatch can be requeued")
+        # `Incomplete` has Slurm itself refuse a job that was cancelled since we looked.
+        only = ["Incomplete"] if record.state.state == "RUNNING" else []
+        try:
+            call("scontrol", "requeue", *only, self.id)
+        except SlurmError:
+            if may_start_again(show(self.id).state, self.requeues):
+                raise
+            return False
+        if exclude:  # refused while the job runs, so only now
+            with contextlib.suppress(SlurmError):
+                call("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={excluded}")
+        return True
+
+    def comment(self, text: str) -> None:
+        """sacct keeps it for each attempt, where the state alone would say just REQUEUED."""
+        with contextlib.suppress(SlurmError):
+            call("scontrol", "update", f"JobId={self.id}", f"Comment=keepstep:{text}")
+
+    def _resubmit(self, script: str, excluded: str) -> None:
+        try:  # of several callers, the one that makes this folder submits
+            os.mkdir(f"{script}.after-{self.id}")
+        except FileExistsError:
+            return
+        env = {name: value for name, value in os.environ.items() if not _OF_THIS_JOB.match(name)}
+        env[CHAIN] = f"{self.chained + 1}:{self.id}"
+        options = [f"--dependency=afterany:{self.id},singleton"]
+        submit(script, [*options, f"--exclude={excluded}"] if excluded else options, env)
+
+
+_OF_THIS_JOB = re.compile(r"SLURM_(?!CONF)|SLURMD_|SRUN_|PMIX?_|(CUDA|ROCR)_VISIBLE_DEVICES")
+
+
+def call(*argv: str, env: Mapping[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(
+            argv,
+            env={**os.environ, "SLURM_TIME_FORMAT": "%s"} if env is None else env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIMEOUT_S,
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        raise SlurmError(f"{argv[0]} is not on PATH; is this a Slurm machine?") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{argv[0]} did not answer within {TIMEOUT_S:.0f} s") from None
+    if done.returncode:
+        said = " ".join((done.stderr or done.stdout).split()) or f"exit status {done.returncode}"
+        raise SlurmError(f"{' '.join(argv[:2])} failed: {said}")
+    return done.stdout
+
+
+def submit(script: str, options: Sequence[str] = (), env: Mapping[str, str] | None = None) -> str:
+    said = call("sbatch", "--parsable", *options, script, env=env or os.environ)
+    if not (ids := re.findall(r"^(\d+)(?:;\S+)?$", said, re.MULTILINE)):
+        raise SlurmError(f"sbatch gave no job id, but said: {said.strip()}")
+    return str(ids[-1])
+
+
+def show(job_id: str) -> JobRecord:
+    return parse_job(call("scontrol", "show", "job", job_id))
+
+
+def parse_job(text: str) -> JobRecord:
+    body = text.partition("\n")[2]  # the first line holds the name, which is anybody's text
+
+    def field(name: str) -> str:
+        found = re.search(rf"(?:^|\s){name}=(\S*)", body)
+        return "" if found is None or found[1] in ("(null)", "None", "Unknown") else found[1]
+
+    def instant(name: str) -> float | None:
+        return float(field(name)) if field(name).isdecimal() else None
+
+    if not (field("JobState") and field("Restarts").isdecimal()):
+        raise SlurmError(f"scontrol showed no job state: {text[:200]!r}")
+    gpus = re.search(r"gres/gpu=(\d+)", field("AllocTRES") or field("TRES"))
+    return JobRecord(
+        JobState(
+            field("JobState"), field("Reason"), int(field("Restarts")), bool(field("PreemptTime"))
+        ),
+        is_batch=field("BatchFlag") != "0",
+        requeueable=field("Requeue") != "0",
+        submitted_at=instant("SubmitTime"),
+        started_at=instant("StartTime"),
+        ends_at=None if field("TimeLimit") == "UNLIMITED" else instant("EndTime"),
+        gpus=int(gpus[1]) if gpus else None,
+        excluded=field("ExcNodeList"),
+    )
+
+
+def hostnames(node_list: str) -> tuple[str, ...]:
+    return tuple(call("scontrol", "show", "hostnames", node_list).split())
+
+
+def down(nodes: Sequence[str]) -> list[str]:
+    said = call("sinfo", "-h", "-N", "-a", "-t", "down", "-o", "%N")
+    return sorted(set(said.split()).intersection(nodes))
+
+
+def queued(name: str) -> list[tuple[str, str]]:
+    """This user's jobs of that name, each with its state."""
+    said = call("squeue", "-h", "--me", f"--name={name}", "-o", "%i %T")
+    return [(job, state) for job, _, state in (line.partition(" ") for line in said.splitlines())]

@@ -1,0 +1,130 @@
+"""The Slurm launcher: one step of agents for the allocation, and one of ranks for each generation."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Sequence
+
+from keepstep.ckpt.narration import warn
+from keepstep.config.slurm_env import SlurmJob, number
+from keepstep.errors import InputError, SlurmError
+from keepstep.events.types import Cause
+from keepstep.jobs import slurm
+from keepstep.jobs.launcher import Command, Granted, Plan
+from keepstep.rules import signals
+from keepstep.rules.coordinator import Allocation
+from keepstep.rules.facts import Fact, NodeLost, Notice
+
+# srun reads these as options, and they describe the whole job, spares included.
+_SHAPE = (
+    "SLURM_NTASKS",
+    "SLURM_NPROCS",
+    "SLURM_NNODES",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_DISTRIBUTION",
+)
+
+
+class SlurmLauncher:
+    def __init__(self, plan: Plan, found: SlurmJob) -> None:
+        env = os.environ
+        if (number(env, "SLURM_STEP_NUM_TASKS") or 1) > 1:
+            raise InputError("keepstep run takes the place of srun; do not start it with srun")
+        self._plan = plan
+        self._nodes = nodes = slurm.hostnames(env.get("SLURM_JOB_NODELIST", ""))
+        chained, _, self.previous_job_id = env.get(slurm.CHAIN, "0:").partition(":")
+        script = str(plan.resubmit) if plan.resubmit else None
+        requeues = found.requeues + int(chained)
+        final = requeues >= plan.policy.max_requeues
+        self.job: slurm.Job | None = slurm.Job(
+            found.id, found.requeues, script, int(chained), final
+        )
+        self._job = self.job
+        record = slurm.show(found.id)
+        if record.is_batch and not (record.requeueable or script):
+            warn("this job may not be requeued, so it cannot outlast a lost node or its time limit")
+        began_at = record.started_at if record.is_batch else None
+        self.granted = Granted(began_at, record.submitted_at, record.gpus)
+        self.allocation = Allocation(
+            nodes, self._world_size(), requeues=requeues, ends_at=record.ends_at, spares=plan.spares
+        )
+
+    def agents(self, agent: Sequence[str]) -> list[tuple[Command, tuple[str, ...]]]:
+        count = len(self._nodes)
+        shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
+        # --no-kill: the agents must outlive the loss of any node, the batch host included.
+        argv = [*_srun("agent"), "--no-kill", *shape, "--mpi=none", "--cpu-bind=none", *agent]
+        env = {name: value for name, value in os.environ.items() if name not in _SHAPE}
+        return [(Command(argv, env), self._nodes)]
+
+    def ranks(self, keeper_argv: Sequence[str], nodes: Sequence[str]) -> list[Command]:
+        plan, size, env = self._plan, self.allocation.world_size, dict(os.environ)
+        argv = [*_srun("ranks"), "--input=none", f"--ntasks={size}"]
+        if plan.spares or size != number(env, "SLURM_NTASKS"):
+            env = {name: value for name, value in env.items() if name not in _SHAPE}
+        if plan.spares:
+            argv += [f"--nodes={len(nodes)}", *self._placement(nodes, size // len(nodes), env)]
+        if cpus := env.get("SLURM_CPUS_PER_TASK"):  # from 22.05 on, srun does not inherit it
+            argv.append(f"--cpus-per-task={cpus}")
+        if plan.mpi and plan.mpi_plugin:
+            argv.append(f"--mpi={plan.mpi_plugin}")
+        return [Command([*argv, *plan.srun_args, *keeper_argv], env)]
+
+    def rendezvous(self, host: str) -> str:
+        return host
+
+    def first_notice(self, number: signal.Signals) -> Notice | None:
+        if number is signal.SIGUSR1:
+            return Notice(Cause.TIME_LIMIT, "Slurm warned of the time limit", requeue=True)
+        if number is signal.SIGTERM:
+            return signals.UNEXPLAINED
+        return Notice(Cause.CANCELLED, f"got {number.name}")
+
+    def explain_sigterm(self) -> list[Fact]:
+        try:
+            state = slurm.show(self._job.id).state
+            down = slurm.down(self._nodes) if state.state != "RUNNING" else []
+        except SlurmError as error:
+            warn(f"cannot tell why Slurm sent SIGTERM: {error}")
+            return []
+        notice = signals.explain_sigterm(state, self._job.requeues, down)
+        return [notice, *(NodeLost(node, "is down, says Slurm") for node in down)]
+
+    def abandon(self, step_id: str) -> None:
+        with contextlib.suppress(SlurmError):
+            slurm.call("scancel", "--signal=KILL", f"{os.environ['SLURM_JOB_ID']}.{step_id}")
+
+    def _placement(self, nodes: Sequence[str], per_node: int, env: dict[str, str]) -> list[str]:
+        if list(nodes) == [node for node in self._nodes if node in nodes]:
+            return [f"--nodelist={','.join(nodes)}", f"--ntasks-per-node={per_node}"]
+        # Left to itself, srun would number the ranks in its own order of the nodes.
+        hostfile = self._plan.run / "control" / "hostfile"
+        try:
+            hostfile.write_text("".join(f"{node}\n" * per_node for node in nodes))
+        except OSError:
+            return [f"--nodelist={','.join(nodes)}", f"--ntasks-per-node={per_node}"]
+        env["SLURM_HOSTFILE"] = str(hostfile)
+        return ["--distribution=arbitrary"]
+
+    def _world_size(self) -> int:
+        plan, count = self._plan, len(self._nodes)
+        if plan.nodes != 1:
+            raise InputError("--nodes makes pretend nodes; in a Slurm job it needs --local")
+        if plan.spares >= count:
+            raise InputError(
+                f"--spares {plan.spares} leaves none of this job's {count} nodes to work"
+            )
+        per_node = number(os.environ, "SLURM_NTASKS_PER_NODE") or 1
+        tasks, working = number(os.environ, "SLURM_NTASKS") or per_node * count, count - plan.spares
+        if not plan.spares:
+            return plan.ranks or tasks
+        if plan.ranks % working if plan.ranks else tasks % count:
+            raise InputError("with --spares, every node must have the same number of ranks")
+        return plan.ranks or tasks // count * working
+
+
+def _srun(name: str) -> list[str]:
+    # Without --overlap, a new step waits for the resources of one that a dead node holds up.
+    quiet = ["--quiet", "--kill-on-bad-exit=0", "--wait=0"]
+    return ["srun", f"--job-name=keepstep-{name}", "--overlap", "--export=ALL", *quiet]

@@ -1,0 +1,70 @@
+"""A standby: the next generation's interpreter, started early, with its heavy imports done.
+
+It is used once and is never a fork, so it has seeds, threads, CUDA and MPI of its own.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import json
+import os
+import re
+import runpy
+import sys
+from collections.abc import Sequence
+
+_PLAIN_FLAGS = re.compile(r"-[bBOsu]+|-[WX].+")
+
+
+def split(command: Sequence[str]) -> tuple[list[str], list[str]] | None:
+    """The interpreter with its flags, and the rest. None for a command that needs a cold start."""
+    if not re.fullmatch(r"python[\d.]*", os.path.basename(command[0])):
+        return None
+    at = 1
+    while at < len(command) and _PLAIN_FLAGS.fullmatch(command[at]):
+        at += 1
+    rest = list(command[at:])
+    is_script = bool(rest) and rest[0].endswith(".py") and not rest[0].startswith("-")
+    return (list(command[:at]), rest) if is_script or (rest[:1] == ["-m"] and rest[1:]) else None
+
+
+def _preload(modules: dict[str, str]) -> None:
+    for name, file in modules.items():
+        # The trainer may have reached another copy by a path that it set itself.
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin != file:
+            return
+        importlib.import_module(name)
+
+
+def _main() -> None:
+    fd, *rest = sys.argv[1:]
+    as_module = rest[0] == "-m"
+    if not sys.flags.safe_path:  # we were started with -P, to be safe from the user's files
+        raise SystemExit("the standby needs Python's -P")
+    if not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, os.getcwd() if as_module else os.path.dirname(os.path.realpath(rest[0])))
+    with open(int(fd)) as orders:
+        with contextlib.suppress(Exception):  # the trainer's own import will say what is wrong
+            _preload(json.loads(orders.readline()))
+        if not (go := orders.readline()):
+            return
+    os.environ.update(json.loads(go))
+    sys.argv = rest[as_module:]
+    if as_module:
+        runpy.run_module(rest[1], run_name="__main__", alter_sys=True)
+    else:
+        _run_script(rest[0])
+
+
+def _run_script(path: str) -> None:
+    """As Python itself would: `__main__` stays the script's, to the end of the process."""
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    main.__file__ = os.path.abspath(path)
+    with open(path, "rb") as file:
+        code = compile(file.read(), main.__file__, "exec")
+    exec(code, vars(main))
+
+
+if __name__ == "__main__":
+    importlib.import_module("keepstep.jobs.standby")._main()  # this module is about to be replaced

@@ -1,0 +1,131 @@
+"""`keepstep run`, from the checks before the first allocation to the exit status after the last."""
+
+import asyncio
+import os
+import resource
+import shutil
+import signal
+import threading
+from dataclasses import replace
+
+from keepstep.ckpt import control, journal
+from keepstep.ckpt.narration import say, warn
+from keepstep.ckpt.store import Store
+from keepstep.config.slurm_env import SlurmJob
+from keepstep.errors import InputError, RunError, SlurmError
+from keepstep.events.types import Outcome
+from keepstep.jobs import slurm
+from keepstep.jobs.launcher import Launcher, Plan
+from keepstep.jobs.local import LocalLauncher
+from keepstep.jobs.srun import SlurmLauncher
+from keepstep.jobs.supervisor import SIGNALS, Supervisor
+from keepstep.rules.actions import End
+from keepstep.wire.messages import Problem
+
+REQUEUED_EXIT = 75
+_TERM_S = 30.0
+
+
+def supervise(plan: Plan) -> int:
+    """Returns the exit status."""
+    if plan.run.exists() and not plan.run.is_dir():
+        raise InputError(f"--dir {plan.run} is a file, and must be a folder")
+    before = journal.read_head(plan.run).record
+    if before.outcome is Outcome.FINISHED and not plan.extend:
+        say(f"{plan.run} is finished; to train on from its last checkpoint, pass --extend")
+        return 0
+    if shutil.which(plan.command[0]) is None:
+        raise InputError(f"cannot run {plan.command[0]!r}: it is not an executable file or on PATH")
+    found = None if plan.local else SlurmJob.from_env(os.environ)
+    if not (found and found.requeues and before.job_id == found.id):  # our own earlier attempt
+        _refuse_live_run(plan)
+    return _in_slurm(plan, found, before) if found else _here(plan)
+
+
+def _refuse_live_run(plan: Plan) -> None:
+    if live := control.live_status(plan.run):
+        raise RunError(
+            f"{plan.run} is running already, under process {live.pid} on {live.host}. "
+            "Use another --dir, or end it with `keepstep stop`"
+        )
+
+
+def _here(plan: Plan) -> int:
+    requeues = 0
+    while True:
+        end, signalled = _allocation(plan, LocalLauncher(plan, requeues), None)
+        if end.outcome is not Outcome.REQUEUED:
+            return _status(end, signalled)
+        requeues += 1
+        say(f"starting again with fresh agents, as a requeue would: {end.reason}")
+
+
+def _in_slurm(plan: Plan, found: SlurmJob, before: journal.Record) -> int:
+    launcher = SlurmLauncher(plan, found)
+    job = launcher.job
+    assert job is not None
+    if before.job_id == job.id and not job.requeues:  # an earlier run used the job's first part
+        launcher.granted = replace(launcher.granted, started_at=None)
+    _allow_many_sockets(len(launcher.allocation.nodes))
+    job.comment("running")
+    end, signalled = _allocation(plan, launcher, launcher.previous_job_id or job.id)
+    if end.outcome is not Outcome.REQUEUED:
+        if not signalled:
+            job.comment(end.cause)
+        return _status(end, signalled)
+    return _requeue(job, end, signalled)
+
+
+def _requeue(job: slurm.Job, end: End, signalled: signal.Signals | None) -> int:
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    say(f"requeueing job {job.id}: {end.reason}")
+    try:
+        ours = job.start_again(end.cause, end.memory.bad_nodes)
+    except SlurmError as error:
+        raise SlurmError(f"{error}. The run is safe: submit it again to go on") from None
+    if not ours:
+        say("Slurm has already requeued or ended the job")
+    elif not job.script:
+        terminated.wait(_TERM_S)  # or the rest of the user's batch script would start
+    return REQUEUED_EXIT
+
+
+def _allocation(
+    plan: Plan, launcher: Launcher, heir_of: str | None
+) -> tuple[End, signal.Signals | None]:
+    store = Store(plan.run, plan.policy, warn)
+    job_id = launcher.job.id if launcher.job else None
+    opened = store.open(job_id, launcher.allocation.requeues, heir_of)
+
+    async def main() -> tuple[End, signal.Signals | None]:
+        supervisor = Supervisor(plan, launcher, store, opened)
+        try:
+            return await supervisor.run(), supervisor.signal
+        finally:
+            # The loop's end would restore the defaults, and Slurm may signal us more than once.
+            for number in SIGNALS:
+                asyncio.get_running_loop().remove_signal_handler(number)
+                if number is not signal.SIGINT:
+                    signal.signal(number, lambda *_: None)
+
+    return asyncio.run(main())
+
+
+def _status(end: End, signalled: signal.Signals | None) -> int:
+    if end.outcome in (Outcome.FINISHED, Outcome.STOPPED):
+        say(f"{end.outcome}: {end.reason}")
+        return 0
+    if end.outcome is Outcome.CANCELLED:
+        say(f"ended: {end.reason}")
+        return 128 + (signalled or signal.SIGTERM)
+    say(f"error: {end.reason}")
+    if end.output:
+        say("its last output:\n" + "\n".join(f"    {line}" for line in end.output.splitlines()))
+    return 2 if end.problem is Problem.MISMATCH else 1
+
+
+def _allow_many_sockets(nodes: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < nodes + 512:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * nodes + 1024), hard))

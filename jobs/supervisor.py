@@ -1,0 +1,247 @@
+"""The supervisor of one allocation. It turns sockets and signals into facts, and does as told."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from keepstep.ckpt import narration
+from keepstep.ckpt.hub import Hub
+from keepstep.ckpt.serial import Serial
+from keepstep.ckpt.store import Store
+from keepstep.events.types import Allocated, Cause
+from keepstep.jobs import processes
+from keepstep.jobs.launcher import Launcher, Plan
+from keepstep.jobs.launches import Child, Launches
+from keepstep.jobs.orders import Orders
+from keepstep.rules import actions, facts
+from keepstep.rules.memory import Memory
+from keepstep.rules.pool import SILENCE_S
+from keepstep.wire import frames, streams
+from keepstep.wire import messages as wire
+from keepstep.wire.streams import Peer
+from keepstep.wire.trust import Address
+
+HUNG_EXIT = 70
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+_HUNG_S = 300
+_BEAT_S = 1.0
+_FAREWELL_S = 5.0
+_SAME_WARNING_S = 5.0
+
+
+class Supervisor:
+    def __init__(
+        self, plan: Plan, launcher: Launcher, store: Store, opened: tuple[facts.Claimed, Memory]
+    ) -> None:
+        self._plan, self._launcher = plan, launcher
+        self._name = f"keepstep-{secrets.token_hex(8)}"
+        self._loop = asyncio.get_running_loop()
+        self._hub = Hub(store, plan.policy, launcher.allocation, opened, self._act)
+        self._launches = Launches(self._name, plan, launcher, self._send, self._tell)
+        self._peers: dict[str, Peer] = {}
+        self._nodes: dict[Peer, str] = {}
+        self._agents: list[Child] = []
+        self._held: list[facts.Fact] | None = None
+        self._warned_at = -_SAME_WARNING_S
+        self.signal: signal.Signals | None = None  # the first that asked us to end
+
+    async def run(self) -> actions.End:
+        for number in SIGNALS:
+            if signal.getsignal(number) is not signal.SIG_IGN or number is not signal.SIGHUP:
+                self._loop.add_signal_handler(number, self._signalled, number, True)
+        listener = streams.listen(loopback=self._launcher.job is None)
+        address = Address(socket.gethostname(), listener.getsockname()[1], os.urandom(32))
+        gate = streams.Gate(address.secret, lambda: Peer(self._heard, self._closed))
+        server = await gate.serve(listener)
+        self._log_allocation()
+        self._start_agents(address)
+        beating, over = asyncio.ensure_future(self._beat()), threading.Event()
+        threading.Thread(target=_exit_if_hung, args=(self._hub, over), daemon=True).start()
+        try:
+            return await self._hub.run()
+        finally:
+            over.set()
+            await self._dismiss()
+            beating.cancel()
+            server.close()
+
+    def _log_allocation(self) -> None:
+        allocation, granted, job = (
+            self._launcher.allocation,
+            self._launcher.granted,
+            self._launcher.job,
+        )
+        began_at = min(self._hub.now_s(), granted.started_at or float("inf"))
+        self._hub.log(
+            Allocated(
+                at=began_at,
+                generation=self._hub.coordinator.claim.generation,
+                nodes=allocation.nodes,
+                job_id=job.id if job else None,
+                requeues=job.requeues if job else allocation.requeues,
+                submitted_at=granted.submitted_at,
+                time_limit_s=allocation.ends_at - began_at if allocation.ends_at else None,
+                gpus=granted.gpus,
+                spares=allocation.spares,
+            )
+        )
+
+    def _start_agents(self, address: Address) -> None:
+        plan, job = self._plan, self._launcher.job
+        check = [str(processes.script("keepstep-node-check")), "--folder", str(plan.run)]
+        orders = Orders(
+            allocation=self._name,
+            address=address,
+            run=os.fsencode(plan.run),
+            nodes=self._launcher.allocation.nodes,
+            check=(*check, *(["--gpus"] if job else []), *plan.check_args),
+            silence_s=2 * plan.policy.deadlines_s.get("node", SILENCE_S) if job else None,
+            job=job,
+        )
+        line = msgspec.json.encode(orders) + b"\n"
+        for command, nodes in self._launcher.agents(processes.module("jobs.agent")):
+            self._agents.append(Child(command, partial(self._agents_exited, nodes), line))
+
+    def _agents_exited(self, nodes: tuple[str, ...], code: int) -> None:
+        for node in nodes:
+            if node not in self._peers:
+                self._tell(facts.NodeLost(node, f"could not start its agent (exit status {code})"))
+
+    async def _beat(self) -> None:
+        beat = frames.encode([])
+        while True:
+            await asyncio.sleep(_BEAT_S)
+            for peer in self._nodes:
+                peer.send_frame(beat)
+
+    def _heard(self, peer: Peer, messages: list[wire.Message]) -> None:
+        if peer not in self._nodes and not self._greet(peer, messages):
+            return
+        node = self._nodes[peer]
+        self._hub.heard(node)
+        for message in messages:
+            if isinstance(message, wire.FromRank):
+                self._hub.tell(message)
+            elif isinstance(message, wire.Waiting | wire.Left | wire.Killed):
+                self._launches.heard(node, message)
+            elif isinstance(message, wire.Checked):
+                self._tell(facts.NodeChecked(node, message.problem))
+            elif isinstance(message, wire.Signalled):
+                self._signalled(signal.Signals(message.number), False)
+
+    def _greet(self, peer: Peer, messages: list[wire.Message]) -> bool:
+        hello = messages[0] if messages else None
+        pool = self._hub.coordinator.pool
+        if not isinstance(hello, wire.Hello) or hello.node not in pool or hello.node in self._peers:
+            _send_away(peer)
+            return False
+        self._peers[hello.node], self._nodes[peer] = peer, hello.node
+        self._hub.peers.add(peer)
+        if hello.problem:
+            self._hub.tell(facts.NodeChecked(hello.node, hello.problem))
+        return not hello.problem
+
+    def _closed(self, peer: Peer) -> None:
+        self._hub.peers.discard(peer)
+        if node := self._nodes.pop(peer, None):
+            self._tell(facts.NodeLost(node, "closed its connection"))
+
+    def _send(self, node: str, message: wire.Message) -> None:
+        if peer := self._peers.get(node):
+            peer.send(message)
+
+    def _act(self, action: actions.HostAction) -> None:
+        match action:
+            case actions.Launch():
+                self._launches.launch(action)
+            case actions.Clear():
+                self._launches.clear(action)
+            case actions.Warm():
+                self._launches.warm(action)
+            case actions.CheckNode():
+                self._send(action.node, wire.Check())
+            case actions.Drop() if peer := self._peers.get(action.node):
+                self._nodes.pop(peer, None)
+                self._hub.peers.discard(peer)
+                _send_away(peer)
+
+    def _tell(self, fact: facts.Fact) -> None:
+        """For facts that could close a generation. They wait while Slurm is asked about a signal."""
+        if self._held is None:
+            self._hub.tell(fact)
+        else:
+            self._held.append(fact)
+
+    def _signalled(self, number: signal.Signals, own: bool) -> None:
+        if number is signal.SIGUSR1:  # every task may pass on the same one
+            if time.monotonic() - self._warned_at < _SAME_WARNING_S:
+                return
+            self._warned_at = time.monotonic()
+        elif self.signal and own and number is signal.SIGINT:
+            self._hub.tell(facts.Notice(Cause.CANCELLED, "got a second SIGINT", within_s=0))
+            return
+        elif self.signal or not (own or self._launcher.job):
+            return  # on one machine, a signal to a rank says nothing of the whole
+        else:
+            self.signal = number
+        notice = self._launcher.first_notice(number)
+        if number is signal.SIGINT:
+            narration.say("saving before the end; Ctrl-C again ends at once")
+        if number is signal.SIGTERM:
+            self._ask(self._launcher.explain_sigterm, notice)
+        else:
+            self._hub.tell(notice or facts.SaveWanted(f"got {number.name}"))
+
+    def _ask(
+        self, question: Callable[[], list[facts.Fact]], meanwhile: facts.Notice | None
+    ) -> None:
+        """The last save starts at once. Why the job ends can be learnt while it is written."""
+        self._held = []
+        saving = (generation := self._hub.coordinator.generation) and generation.step is not None
+        if meanwhile and saving:
+            self._hub.tell(meanwhile)
+
+        def answered(answer: asyncio.Future[list[facts.Fact]]) -> None:
+            held, self._held = self._held or [], None
+            for fact in (*(answer.result() or filter(None, [meanwhile])), *held):
+                self._hub.tell(fact)
+
+        worker = Serial()
+        asyncio.wrap_future(worker.submit(question)).add_done_callback(answered)
+        worker.finish()
+
+    async def _dismiss(self) -> None:
+        for peer in self._nodes:
+            peer.send(wire.Dismiss())
+        children = self._agents + self._launches.children
+        lost = self._launcher.job and self._hub.coordinator.pool.lost
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_S):
+                while self._nodes or not (lost or all(child.ended.is_set() for child in children)):
+                    await asyncio.sleep(0.005)
+        for child in children:
+            child.kill()
+        await asyncio.to_thread(processes.kill_marked, f"{self._name}/")
+
+
+def _send_away(peer: Peer) -> None:
+    peer.send(wire.Dismiss())
+    peer.transport.close()
+
+
+def _exit_if_hung(hub: Hub, over: threading.Event) -> None:
+    """Seconds are counted and not timed, so that a suspended job wakes to no alarm."""
+    seen, still_s = -1, 0
+    while not over.wait(1.0):
+        seen, still_s = hub.beats, still_s + 1 if hub.beats == seen else 0
+        if still_s > _HUNG_S:
+            os._exit(HUNG_EXIT)

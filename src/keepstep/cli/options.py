@@ -1,0 +1,152 @@
+"""The options that `run` and `submit` share. `submit` hands them on to `run` as they were typed."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from keepstep.config.policy import MIN_KEEP, Interval, Policy, parse_deadline
+from keepstep.errors import InputError
+from keepstep.units import parse_duration
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_DEFAULT = Policy()
+COMMAND_SETTINGS = {"allow_interspersed_args": False}
+
+
+def _checked(
+    parse: Callable[[str], object],
+) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    def check(ctx: click.Context, param: click.Parameter, value: Any) -> Any:
+        try:
+            for text in value if isinstance(value, tuple) else [value] * (value is not None):
+                parse(text)
+        except InputError as error:
+            raise click.BadParameter(str(error)) from None
+        return value
+
+    return check
+
+
+def _folder(ctx: click.Context, param: click.Parameter, value: str) -> Path:
+    if not value or not value.isprintable():
+        raise click.BadParameter(f"{value!r} cannot name a run's folder")
+    return Path(value).expanduser().resolve()
+
+
+_PASSED_ON = [
+    click.Option(["--mpi"], is_flag=True, help="The command is an MPI program."),
+    click.Option(
+        ["--spares"],
+        type=click.IntRange(0, 10_000),
+        default=0,
+        metavar="K",
+        help="Nodes kept idle, to take the place of lost ones.",
+    ),
+    click.Option(
+        ["--interval"],
+        callback=_checked(Interval.parse),
+        metavar="auto|DURATION|Nsteps",
+        help="Compute time between saves.  [default: auto]",
+    ),
+    click.Option(
+        ["--deadline"],
+        multiple=True,
+        callback=_checked(parse_deadline),
+        metavar="PHASE=DURATION",
+        help="Set a deadline that would be learnt: startup, restore, first_step, step, "
+        "checkpoint, exit, node, or a phase of your own. Repeatable.",
+    ),
+    click.Option(
+        ["--max-restarts"],
+        type=click.IntRange(0),
+        metavar="N",
+        help=f"In a row with no new checkpoint.  [default: {_DEFAULT.max_restarts}]",
+    ),
+    click.Option(
+        ["--standby/--no-standby"],
+        default=None,
+        help="Keep the next processes ready, with their imports done.  "
+        "[default: where memory allows]",
+    ),
+    click.Option(
+        ["--keep"],
+        type=click.IntRange(MIN_KEEP),
+        metavar="K",
+        help=f"The newest checkpoints to keep.  [default: {MIN_KEEP}]",
+    ),
+    click.Option(
+        ["--keep-every"],
+        callback=_checked(Interval.parse),
+        metavar="DURATION|Nsteps",
+        help="Also keep one checkpoint from each such period.",
+    ),
+    click.Option(
+        ["--max-writers"], type=click.IntRange(1), metavar="N", help="Ranks that write at once."
+    ),
+    click.Option(
+        ["--time-margin"],
+        callback=_checked(parse_duration),
+        metavar="DURATION",
+        help="How long before the time limit to save and requeue.  [default: 2m, more for slow saves]",
+    ),
+    click.Option(["--extend"], is_flag=True, help="Train on, though the run is finished."),
+    click.Option(
+        ["--allow-code-change"], is_flag=True, help="Resume though code_version has changed."
+    ),
+    click.Option(["--reshard"], is_flag=True, help="Resume though the world size has changed."),
+]
+
+
+def shared(command: click.Command) -> click.Command:
+    command.params += [
+        click.Option(
+            ["--dir", "run"],
+            required=True,
+            callback=_folder,
+            metavar="RUN",
+            help="The run's folder, which every node must see.",
+        ),
+        *_PASSED_ON,
+        click.Option(
+            ["--max-requeues"],
+            type=click.IntRange(0),
+            default=_DEFAULT.max_requeues,
+            envvar="KEEPSTEP_MAX_REQUEUES",
+            show_default=True,
+            metavar="N",
+        ),
+        click.Argument(["command"], nargs=-1, required=True, type=click.UNPROCESSED),
+    ]
+    return command
+
+
+def policy(given: dict[str, Any]) -> Policy:
+    parsers: dict[str, tuple[str, Callable[[Any], object]]] = {
+        "interval": ("interval", Interval.parse),
+        "max_restarts": ("max_restarts", int),
+        "max_requeues": ("max_requeues", int),
+        "keep": ("keep", int),
+        "keep_every": ("keep_every", Interval.parse),
+        "max_writers": ("max_writers", int),
+        "time_margin": ("time_margin_s", parse_duration),
+        "node_mtbf": ("node_mtbf_s", float),
+    }
+    fields: dict[str, Any] = {
+        field: parse(given[name])
+        for name, (field, parse) in parsers.items()
+        if given.get(name) is not None
+    }
+    return Policy(deadlines_s=dict(map(parse_deadline, given["deadline"])), **fields)
+
+
+def as_typed(given: dict[str, Any]) -> list[str]:
+    words = []
+    for option in _PASSED_ON:
+        value = given[option.name or ""]
+        if option.is_flag:
+            words += option.opts if value else option.secondary_opts if value is False else []
+        elif value is not None and not (option.name == "spares" and value == 0):
+            words += [f"{option.opts[0]}={v}" for v in (value if option.multiple else [value])]
+    return words

@@ -1,0 +1,73 @@
+"""`keepstep run`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from keepstep.cli import options
+from keepstep.cli.params import POSITIVE_DURATION
+from keepstep.jobs.launcher import Plan
+from keepstep.jobs.supervise import supervise
+
+
+@options.shared
+@click.command("run", context_settings=options.COMMAND_SETTINGS)
+@click.option(
+    "-n",
+    "--ranks",
+    type=click.IntRange(1),
+    metavar="RANKS",
+    help="[default: the Slurm job's tasks, or one a node]",
+)
+@click.option("--local", is_flag=True, help="Stay on this machine, even in a Slurm job.")
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, 1024),
+    default=1,
+    metavar="N",
+    help="On this machine: divide the ranks among pretend nodes.",
+)
+@click.option("--mpi-plugin", metavar="NAME", help="For srun's --mpi.  [default: the cluster's]")
+@click.option("--srun-arg", multiple=True, metavar="ARG", help="For the ranks' srun. Repeatable.")
+@click.option("--node-check", metavar="COMMAND", help="A shell command that a fit node passes.")
+@click.option("--scratch", metavar="DIR", help="A local folder that a fit node can write to.")
+@click.option(
+    "--node-mtbf", type=POSITIVE_DURATION, help="One node's mean time between failures, as a prior."
+)
+@click.option(
+    "--resubmit",
+    type=click.Path(path_type=Path, resolve_path=True),
+    metavar="SCRIPT",
+    help="Where requeueing is forbidden: submit this script in its place.",
+)
+def command(**given: Any) -> None:
+    """Supervise COMMAND: on this machine, or in place of srun in a batch script.
+
+    Exits 0 only when the work is finished or was stopped on request.
+
+    \b
+    Example:
+      keepstep run -n 4 --dir runs/a -- python train.py
+    """
+    checks = {"--scratch": given["scratch"], "--command": given["node_check"]}
+    switches = {"KEEPSTEP_ALLOW_CODE_CHANGE": "allow_code_change", "KEEPSTEP_RESHARD": "reshard"}
+    plan = Plan(
+        run=given["run"],
+        command=given["command"],
+        policy=options.policy(given),
+        ranks=given["ranks"],
+        nodes=given["nodes"],
+        spares=given["spares"],
+        mpi=given["mpi"],
+        mpi_plugin=given["mpi_plugin"],
+        srun_args=given["srun_arg"],
+        standby=given["standby"],
+        check_args=tuple(word for flag, value in checks.items() if value for word in (flag, value)),
+        resubmit=given["resubmit"],
+        extend=given["extend"],
+        local=given["local"],
+        env={variable: "1" for variable, name in switches.items() if given[name]},
+    )
+    sys.exit(supervise(plan))

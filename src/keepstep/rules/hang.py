@@ -1,0 +1,92 @@
+"""From a deadline to a verdict: when to probe the ranks, when to wait on, and when to give up."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from keepstep.events.types import Cause, Inspected
+from keepstep.rules.actions import Action, Log, Tell
+from keepstep.rules.deadlines import Deadlines
+from keepstep.rules.ending import Ending, Then
+from keepstep.rules.stall import ANSWER_S, STILL_S, Inquiry
+from keepstep.rules.watchdog import Watch, Watchdog
+from keepstep.units import format_duration
+from keepstep.wire.messages import Probe, Probed
+
+
+class Hangs:
+    def __init__(
+        self,
+        generation: int,
+        world_size: int,
+        nodes: Mapping[int, str],
+        watchdog: Watchdog,
+        deadlines: Deadlines,
+        laggards: Callable[[Watch], tuple[list[int], str] | None],
+    ) -> None:
+        """`laggards` names the ranks that a stage waits for, where the protocol shows them."""
+        self._generation, self._world_size, self._nodes = generation, world_size, nodes
+        self._watchdog, self._deadlines, self._laggards = watchdog, deadlines, laggards
+        self._watch: Watch | None = None  # the one under inquiry
+        self._inquiry = Inquiry(world_size)
+        self._answer_by = math.inf
+        self.ending: Ending | None = None
+
+    def next_deadline_s(self) -> float:
+        if (watch := self._watchdog.next_due()) is None:
+            return math.inf
+        if watch is not self._watch:
+            return watch.until if watch.strict else watch.since + watch.limit_s / 2
+        return watch.until if self._answer_by == math.inf else self._answer_by
+
+    def answer(self, probed: Probed, step: int, now_s: float) -> list[Action]:
+        self._inquiry.answer(probed)
+        if self._inquiry.complete and self._answer_by < math.inf:
+            self._answer_by = now_s
+            return self.tick(step, now_s)
+        return []
+
+    def tick(self, step: int, now_s: float) -> list[Action]:
+        watch = self._watchdog.next_due()
+        if watch is None or now_s < self.next_deadline_s():
+            return []
+        if watch is not self._watch:
+            self._watch, self._inquiry = watch, Inquiry(self._world_size)
+        elif self._answer_by < math.inf:
+            self._answer_by = math.inf
+            return [] if now_s < watch.until else self._decide(watch, step, now_s)
+        self._inquiry.answers.clear()
+        self._answer_by = now_s + ANSWER_S if now_s >= watch.until else math.inf
+        return [Tell(Probe(self._generation, urgent=now_s >= watch.until))]
+
+    def _decide(self, watch: Watch, step: int, now_s: float) -> list[Action]:
+        inquiry, waited_s = self._inquiry, now_s - watch.since
+        if not (watch.strict or inquiry.certain()):
+            patience_s = self._deadlines.patience_s(watch.phase) if inquiry.moving() else STILL_S
+            if inquiry.at_work() and waited_s < patience_s:
+                watch.extra_s += max(watch.limit_s / 2, now_s - watch.until)
+                return []
+            self._deadlines.widen(watch.phase, waited_s, step)
+        rank, accusation = self._accuse(watch)
+        limit = format_duration(watch.until - watch.since)
+        self.ending = Ending(
+            Then.RESTART,
+            Cause.HANG,
+            f"no progress within the {watch.phase} deadline of {limit}: {accusation}",
+            fault_at=watch.since,
+            rank=rank,
+            node=None if rank is None else self._nodes.get(rank),
+            output=inquiry.answers[rank].stack if rank in inquiry.answers else "",
+        )
+        groups = inquiry.groups()
+        return [Log(Inspected(at=now_s, generation=self._generation, groups=groups))] * bool(groups)
+
+    def _accuse(self, watch: Watch) -> tuple[int | None, str]:
+        inquiry = self._inquiry
+        if not inquiry.certain() and (found := self._laggards(watch)):
+            ranks, what = found
+            if ranks and 2 * len(ranks) <= max(2, self._world_size):
+                node = f" on {self._nodes[ranks[0]]}" if ranks[0] in self._nodes else ""
+                return ranks[0], f"rank {ranks[0]}{node} {what}"
+            return None, f"{len(ranks):,} of {self._world_size:,} ranks: each {what}"
+        suspects = inquiry.suspects()
+        return suspects[0].rank if suspects else None, inquiry.accusation(self._nodes)

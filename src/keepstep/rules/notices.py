@@ -1,0 +1,40 @@
+"""Word that the allocation is to end, and the time limit watched by the clock."""
+
+import math
+
+from keepstep.config.policy import Policy
+from keepstep.events.types import Cause
+from keepstep.rules.ending import Ending, Then
+from keepstep.rules.facts import Notice
+
+_REQUEUE_S = 10.0  # kept in hand before the time limit
+
+
+class Notices:
+    def __init__(self, policy: Policy, ends_at: float | None, now_s: float) -> None:
+        self._policy, self._ends_at, self._began_at = policy, ends_at, now_s
+        self.ending: Ending | None = None
+
+    def take(self, notice: Notice, now_s: float) -> Ending:
+        """A cancel overrides an earlier plan to requeue, and nothing overrides a cancel."""
+        then = Then.REQUEUE if notice.requeue else Then.STOP if notice.on_request else Then.CANCEL
+        before = self.ending
+        vague = notice.cause is Cause.UNKNOWN and notice.requeue
+        if before is None or (before.then is Then.REQUEUE and not vague):
+            planned = notice.cause is not Cause.NODE_FAILURE
+            before = self.ending = Ending(then, notice.cause, notice.reason, planned, now_s)
+        return before
+
+    def leave_at(self, save_s: float) -> float:
+        """When to start the last save, given how long one step and one save can take."""
+        if self._ends_at is None or self.ending:
+            return math.inf
+        length_s = self._ends_at - self._began_at
+        margin_s = max(_REQUEUE_S + 2 * save_s, min(self._policy.time_margin_s, length_s / 4))
+        return self._ends_at - min(margin_s, length_s / 2)
+
+    def time_limit(self, now_s: float) -> Notice:
+        assert self._ends_at is not None
+        left_s = max(0.0, self._ends_at - now_s)
+        within_s = left_s - min(_REQUEUE_S, left_s / 4)
+        return Notice(Cause.TIME_LIMIT, "the time limit is near", within_s, requeue=True)

@@ -1,0 +1,64 @@
+"""What becomes of a node that is lost, fails its check, is slow, or is blamed again."""
+
+from keepstep.events.types import Cause, Replaced, SpareLost
+from keepstep.rules.actions import Action, Drop, Log
+from keepstep.rules.ending import Ending, Then
+from keepstep.rules.memory import Memory
+from keepstep.rules.pool import Pool
+
+_MAX_REMEMBERED = 256
+
+
+class Placement:
+    def __init__(self, pool: Pool, memory: Memory) -> None:
+        self._pool, self._memory = pool, memory
+        self._reasons: dict[str, str] = {}
+        self._failed_checks = 0
+        self.loss: Ending | None = None  # of the first working node that has no successor yet
+
+    def lose(
+        self, node: str, reason: str, cause: Cause, generation: int, now_s: float
+    ) -> list[Action]:
+        pool = self._pool
+        if node not in pool:
+            return []
+        working, heard_at = node in pool.active, pool.lose(node)
+        reason = self._reasons[node] = f"{node} {reason}"
+        if cause is Cause.HARDWARE:
+            self._failed_checks += 1
+            _remember(self._memory.bad_nodes, node)
+        _remember(self._memory.doubtful_nodes, node)
+        if working:
+            self.loss = self.loss or Ending(
+                Then.RESTART, cause, reason, fault_at=heard_at, node=node
+            )
+            return [Drop(node)]
+        lost = SpareLost(at=now_s, generation=generation, node=node, reason=reason)
+        return [Drop(node), Log(lost)]
+
+    def all_failed_checks(self, nodes: int) -> bool:
+        """Then the check itself is likely wrong, and excluding the nodes would strand the job."""
+        return self._failed_checks == nodes > 1
+
+    def can_mend(self) -> bool:
+        return len(self._pool.holes) <= len(self._pool.spares)
+
+    def mend(self, ending: Ending | None, generation: int, now_s: float) -> list[Action]:
+        """Promotes spares for the lost nodes, and perhaps for the one that `ending` blames."""
+        pool, self.loss = self._pool, None
+        actions = [self._swap(node, self._reasons[node], generation, now_s) for node in pool.holes]
+        if ending and (node := ending.node) and node in pool.active:
+            if ending.cause is Cause.STRAGGLER:
+                pool.doubt(node)
+            if pool.strike(node):
+                _remember(self._memory.doubtful_nodes, node)
+                actions.append(self._swap(node, ending.evidence, generation, now_s))
+        return actions
+
+    def _swap(self, node: str, reason: str, generation: int, now_s: float) -> Action:
+        spare = self._pool.swap(node)
+        return Log(Replaced(at=now_s, generation=generation, node=node, spare=spare, reason=reason))
+
+
+def _remember(nodes: list[str], node: str) -> None:
+    nodes[:] = [*(known for known in nodes if known != node), node][-_MAX_REMEMBERED:]

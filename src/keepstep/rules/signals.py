@@ -1,0 +1,38 @@
+"""Slurm sends the same SIGTERM for every kind of end. The job's record tells them apart."""
+
+from dataclasses import dataclass
+
+from keepstep.events.types import Cause
+from keepstep.rules.facts import Notice
+
+UNEXPLAINED = Notice(Cause.UNKNOWN, "got SIGTERM", requeue=True)
+
+
+@dataclass(frozen=True)
+class JobState:
+    state: str
+    reason: str
+    requeues: int
+    preempted: bool
+
+
+def explain_sigterm(job: JobState, requeues: int, down: list[str]) -> Notice:
+    """`requeues` is the count at our own start, and `down` holds our nodes that Slurm gave up."""
+    requeued = job.requeues > requeues
+    if job.preempted and (requeued or job.state == "RUNNING"):
+        return Notice(Cause.PREEMPTED, "Slurm is preempting the job", requeue=True)
+    if job.reason == "NodeDown" or (requeued and down):
+        which = ", ".join(down) or "a node"
+        return Notice(Cause.NODE_FAILURE, f"Slurm found {which} down", 0, requeue=True)
+    if requeued:
+        return Notice(Cause.UNKNOWN, "Slurm or a person requeued the job", requeue=True)
+    if job.reason == "TimeLimit":
+        return Notice(Cause.TIME_LIMIT, "the job reached its time limit", requeue=True)
+    return Notice(Cause.CANCELLED, "the job was cancelled")
+
+
+def may_start_again(job: JobState, requeues: int) -> bool:
+    """A requeue would revive a cancelled job, or kill a later attempt of this one."""
+    return job.requeues == requeues and (
+        job.state == "RUNNING" or job.reason in ("TimeLimit", "NodeDown")
+    )

@@ -105,7 +105,7 @@ class Buffer:
         self.layout = None  # until all that follows has succeeded
         stored = capture.stored
         mine, sources = pieces.divide(stored, self._rank, self._world_size)
-        mine.sort(key=lambda piece: -stored[piece.name].spec.itemsize)  # keeps each one aligned
+        mine.sort(key=lambda piece: -shard.alignment(stored[piece.name].spec))
         entries, offsets, at, self._copies = {}, {}, 0, []
         for piece in mine:
             spec, box = stored[piece.name].spec, piece.box(stored[piece.name])

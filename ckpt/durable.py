@@ -7,9 +7,18 @@ from pathlib import Path
 
 def write_new(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Fails if the file exists. Quota errors may show only at fsync or close, so both count."""
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(data)
-        file.flush()
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def sync_file(path: Path) -> None:
+    with path.open("rb") as file:
         os.fsync(file.fileno())
 
 
@@ -19,6 +28,7 @@ def sync_folder(path: Path) -> None:
         os.fsync(fd)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such call
+            error.filename = str(path)
             raise
     finally:
         os.close(fd)
@@ -27,7 +37,7 @@ def sync_folder(path: Path) -> None:
 def explain(error: OSError, path: Path | str) -> str:
     """The file and the cause, without Python's `[Errno 28]`."""
     where = error.filename if isinstance(error.filename, str) else path
-    return f"{where}: {error.strerror or error}"
+    return os.fsencode(f"{where}: {error.strerror or error}").decode(errors="replace")
 
 
 def post_private(path: Path, data: bytes) -> None:

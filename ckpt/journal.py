@@ -29,16 +29,17 @@ KEEP_SLOTS = 16
 _SLOT = re.compile(r"(\d{8,})\.json")
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
 _MAX_RECORD_BYTES = 64 << 20
+_SETTLE_S = 5.0  # without hard links, a record is void while it is being written
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
     schema: int = SCHEMA
     slot: int = 0
-    kind: str = ""  # begin, commit, quarantine, retire or end
+    kind: str = ""  # begin, commit, quarantine, retire, end, pin, unpin, rollback or seed
     at: float = 0.0
     nonce: str = ""
     parent: str = ""  # the nonce of the record that this one was made from
-    owner: str = ""  # who may append; changed only by `begin`
+    owner: str = ""  # who may append; changed only by taking over
     generation: int = 0
     job_id: str | None = None
     live: tuple[Checkpoint, ...] = ()  # oldest first
@@ -46,6 +47,10 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     memory: Memory = msgspec.field(default_factory=Memory)
     outcome: Outcome | None = None  # None while the owner runs, and if it died
     reason: str = ""
+
+    @property
+    def names(self) -> set[str]:
+        return {checkpoint.name for checkpoint in self.live + self.quarantined}
 
 
 class _Sealed(msgspec.Struct):
@@ -80,7 +85,10 @@ def read_head(run: Path) -> Head:
                 raise
             continue  # pruned while we read
         if slots and slots[0] > 1:
-            raise DamagedError(f"{folder}: every record of the journal is damaged")
+            raise DamagedError(
+                f"{folder}: every record of the journal is damaged. Move that folder away, "
+                f"and choose a checkpoint with `keepstep checkpoints rollback {run} STEP`"
+            )
         return Head(Record(), len(slots), tuple(void))
 
 
@@ -90,13 +98,14 @@ class Journal:
         self._owner = secrets.token_hex(8)
         self._head: Head | None = None
         self._links = True
+        self._torn: set[Path] = set()  # by our own failed writes
 
     @property
     def record(self) -> Record:
         assert self._head is not None
         return self._head.record
 
-    def take_over(self, change: Change) -> Record:
+    def take_over(self, change: Change, kind: str = "begin") -> Record:
         """Begins a generation, whoever owned the run. From here on they can commit nothing."""
         self._folder.mkdir(parents=True, exist_ok=True)
         durable.sync_folder(self._run)
@@ -105,21 +114,47 @@ class Journal:
             # A void record may have been a `begin`, and no generation's number is used twice.
             generation = head.record.generation + len(head.void) + 1
             fields = {"generation": generation, "outcome": None, "reason": "", **change(head)}
-            if self._claim(head, "begin", {**fields, "owner": self._owner}):
+            if self._claim(head, kind, {**fields, "owner": self._owner}):
                 return self.record
 
     def append(self, kind: str, change: Change) -> Record:
         """Raises `FencedError` if another has taken over."""
         assert self._head is not None
         while not self._claim(self._head, kind, change(self._head)):
-            head = read_head(self._run)
+            head = self._settled_head()
             if head.record.owner != self._owner:
                 raise FencedError(
                     f"{self._run}: generation {head.record.generation} has taken over this run, "
                     f"so generation {self.record.generation} may no longer write to it"
                 )
+            if void := set(head.void) - self._torn:
+                raise FencedError(f"{min(void)} is torn, and may be a successor's claim to the run")
             self._head = head
         return self.record
+
+    def amend(self, kind: str, change: Change) -> Record:
+        """A person's record. It keeps the owner, whose next `append` builds on it."""
+        while True:
+            head = self._settled_head()
+            if head.void:  # building on it would hide it from the next start
+                raise DamagedError(
+                    f"{head.void[0]} is torn or damaged. Start the run, or roll it back, first"
+                )
+            if self._claim(head, kind, change(head)):
+                return self.record
+
+    def may_name(self, name: str) -> bool:
+        """False only if the checkpoint is certainly not in the journal."""
+        head = read_head(self._run)
+        return name in head.record.names or not self._torn.issuperset(head.void)
+
+    def _settled_head(self) -> Head:
+        deadline = time.monotonic() + _SETTLE_S
+        while True:
+            head = read_head(self._run)
+            if self._torn.issuperset(head.void) or time.monotonic() > deadline:
+                return head
+            time.sleep(0.05)
 
     def _claim(self, head: Head, kind: str, fields: dict[str, Any]) -> bool:
         record = msgspec.structs.replace(
@@ -151,6 +186,9 @@ class Journal:
                 durable.write_new(path, data)
             except FileExistsError:
                 return False
+            except OSError:
+                self._torn.add(path)
+                raise
             return True
         draft = self._folder / f"{record.slot:08d}.{record.nonce}.draft"
         try:

@@ -12,8 +12,8 @@ from keepstep.ckpt.narration import warn
 from keepstep.ckpt.reader import Reader
 from keepstep.ckpt.rebuild import Rebuild
 from keepstep.ckpt.settings import Labels
-from keepstep.ckpt.shard import Index, Layout, Spec
-from keepstep.ckpt.tree import OWN_PREFIX, Capture, State
+from keepstep.ckpt.shard import OWN_PREFIX, Index, Layout, Spec
+from keepstep.ckpt.tree import Capture, State
 from keepstep.errors import MismatchError
 from keepstep.wire.messages import Checkpoint
 

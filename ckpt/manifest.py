@@ -1,5 +1,7 @@
 """A checkpoint's manifest: what it holds, and the checksum of every chunk of every shard."""
 
+import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -13,7 +15,9 @@ SCHEMA = 1
 FILE_NAME = "manifest.json"
 NAME = re.compile(r"g(\d+)-s(\d+)(?:-\d+)?")
 _RANKS_PER_FOLDER = 256  # many nodes creating files in one folder contend for it
-_SHARD_PATH = re.compile(r"\d+/rank-\d+\.safetensors")
+# The file starts with the checksum of the rest, so a copy can be checked without the journal.
+_SEAL = b'{"xxh3":"%s",'
+_SEALED = re.compile(rb'\{"xxh3":"([0-9a-f]{16})",')
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -57,10 +61,56 @@ def describe(name: str, manifest: Manifest, data: bytes) -> Checkpoint:
     return Checkpoint(name, manifest.step, xxhash.xxh3_64_hexdigest(data), manifest.at, size_bytes)
 
 
+def encode(manifest: Manifest) -> bytes:
+    rest = msgspec.json.encode(manifest)[1:] + b"\n"
+    return _SEAL % xxhash.xxh3_64_hexdigest(rest).encode() + rest
+
+
+def read(folder: Path, xxh3: str | None) -> Manifest:
+    return parse(_read(folder), folder / FILE_NAME, xxh3)
+
+
+def identify(folder: Path) -> Checkpoint:
+    """What a journal would say of this folder."""
+    data = _read(folder)
+    return describe(folder.absolute().name, parse(data, folder / FILE_NAME), data)
+
+
+def is_ours(folder: Path) -> bool:
+    """Other tools have files of this name too."""
+    with contextlib.suppress(OSError), (folder / FILE_NAME).open("rb") as file:
+        return bool(_SEALED.match(file.read(64)))
+    return False
+
+
+def open_file(folder: Path, name: str, flags: int = 0) -> int:
+    """Opens one of a checkpoint's files for reading."""
+    path = folder / name
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return os.open(path, os.O_RDONLY | flags)
+    # A node that cannot see the run at all says nothing against the checkpoint. Listing also
+    # clears NFS's memory of a failed lookup.
+    os.listdir(folder.parent)
+    try:
+        os.listdir(folder)
+        os.listdir(path.parent)
+        return os.open(path, os.O_RDONLY | flags)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{path} is missing") from None
+
+
+def _read(folder: Path) -> bytes:
+    with open(open_file(folder, FILE_NAME), "rb") as file:
+        return file.read()
+
+
 def parse(data: bytes, path: Path, xxh3: str | None = None) -> Manifest:
     """`xxh3` is the journal's checksum of it."""
-    if xxh3 is not None and xxhash.xxh3_64_hexdigest(data) != xxh3:
+    seal = _SEALED.match(data)
+    if not seal or xxhash.xxh3_64_hexdigest(data[seal.end() :]) != seal[1].decode():
         raise DamagedError(f"{path} fails its checksum")
+    if xxh3 is not None and xxhash.xxh3_64_hexdigest(data) != xxh3:
+        raise DamagedError(f"{path} is not the manifest that the journal names")
     try:
         if (schema := msgspec.json.decode(data, type=_Versioned).schema) > SCHEMA:
             raise MismatchError(
@@ -73,8 +123,10 @@ def parse(data: bytes, path: Path, xxh3: str | None = None) -> Manifest:
     if len(manifest.shards) != manifest.world_size or not manifest.shards:
         raise DamagedError(f"{path} does not name one shard for each rank")
     for rank, shard in enumerate(manifest.shards):
-        if shard.rank != rank or not _SHARD_PATH.fullmatch(shard.path):
+        if (shard.rank, shard.path) != (rank, shard_path(rank)):
             raise DamagedError(f"{path}: {shard.path!r} is not rank {rank}'s shard in this folder")
         if shard.chunk_bytes < 1 or len(shard.xxh3) != -(-shard.size_bytes // shard.chunk_bytes):
             raise DamagedError(f"{path}: the checksums of {shard.path} do not cover it")
+        if not 0 < shard.header_bytes <= shard.size_bytes:
+            raise DamagedError(f"{path}: the header of {shard.path} does not fit in it")
     return manifest

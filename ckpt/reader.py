@@ -6,8 +6,8 @@ import mmap
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -20,7 +20,10 @@ from keepstep.ckpt.arrays import Bytes
 from keepstep.errors import DamagedError
 from keepstep.wire.messages import Shard
 
-_THREADS = 4
+THREADS = 4
+_OPEN_SHARDS = 32
+
+_Targets = list[tuple[int, int, int]]  # to an address, from a place in the chunk, so many bytes
 
 
 class Span(msgspec.Struct, gc=False):
@@ -35,13 +38,11 @@ class Span(msgspec.Struct, gc=False):
 class Reader:
     """Raises `DamagedError` for what is wrong with the files, and `OSError` for what may pass."""
 
-    def __init__(self, folder: Path, manifest_xxh3: str | None) -> None:
+    def __init__(self, folder: Path, manifest_xxh3: str | None, threads: int = THREADS) -> None:
         self.folder = folder
-        path = folder / manifest.FILE_NAME
-        with open(self._open(path, os.O_RDONLY), "rb") as file:
-            self.manifest = manifest.parse(file.read(), path, manifest_xxh3)
+        self.manifest = manifest.read(folder, manifest_xxh3)
         self._headers: dict[int, shard.Header] = {}
-        self._pool = ThreadPoolExecutor(_THREADS)
+        self._pool = ThreadPoolExecutor(threads)
         self._local = threading.local()
         self._direct = os.O_DIRECT
 
@@ -53,50 +54,83 @@ class Reader:
 
     def header(self, rank: int) -> shard.Header:
         if rank not in self._headers:
-            file = self.manifest.shards[rank]
-            path = self.folder / file.path
-            with open(self._open(path, os.O_RDONLY), "rb") as stream:
-                if (size_bytes := os.fstat(stream.fileno()).st_size) != file.size_bytes:
-                    raise DamagedError(
-                        f"{path} has {size_bytes:,} bytes, and should have {file.size_bytes:,}"
-                    )
-                data = stream.read(file.header_bytes)
-            if xxhash.xxh3_64_hexdigest(data) != file.header_xxh3:
-                raise DamagedError(f"{path}: its header fails its checksum")
-            self._headers[rank] = shard.decode(data, path)
+            self._headers[rank] = self.read_header(rank)
         return self._headers[rank]
 
-    def read(self, spans: Iterable[Span]) -> None:
-        """Reads each chunk that any span touches, once."""
-        work: dict[int, dict[int, list[tuple[int, int, int]]]] = defaultdict(dict)
+    def read_header(self, rank: int) -> shard.Header:
+        """Unlike `header`, it keeps nothing."""
+        file = self.manifest.shards[rank]
+        path = self.folder / file.path
+        with open(self._open(file, 0), "rb") as stream:
+            if (size_bytes := os.fstat(stream.fileno()).st_size) != file.size_bytes:
+                raise DamagedError(
+                    f"{path} has {size_bytes:,} bytes, and should have {file.size_bytes:,}"
+                )
+            data = stream.read(file.header_bytes)
+        if xxhash.xxh3_64_hexdigest(data) != file.header_xxh3:
+            raise DamagedError(f"{path}: its header fails its checksum")
+        return shard.decode(data, path)
+
+    def read(self, spans: Iterable[Span], cached: Container[int] = ()) -> None:
+        """Reads each chunk that any span touches, once. Shards in `cached` use the page cache."""
+        work: dict[int, dict[int, _Targets]] = defaultdict(lambda: defaultdict(list))
         for span in spans:
-            file, chunks = self.manifest.shards[span.rank], work[span.rank]
+            file = self.manifest.shards[span.rank]
             at, left, address = file.header_bytes + span.at, span.size_bytes, span.address
             if span.at < 0 or at + left > file.size_bytes:
                 raise DamagedError(f"{self.folder / file.path}: its header points past its end")
             while left > 0:
                 chunk, within = divmod(at, file.chunk_bytes)
                 size_bytes = min(left, file.chunk_bytes - within)
-                chunks.setdefault(chunk, []).append((address, within, size_bytes))
+                work[span.rank][chunk].append((address, within, size_bytes))
                 at, left, address = at + size_bytes, left - size_bytes, address + size_bytes
-        for rank, chunks in work.items():
-            self._read_shard(self.manifest.shards[rank], chunks)
+        ranks = list(work)
+        for first in range(0, len(ranks), _OPEN_SHARDS):
+            with contextlib.ExitStack() as stack:
+                jobs = [
+                    job
+                    for rank in ranks[first : first + _OPEN_SHARDS]
+                    for job in self._start(stack, rank, work[rank], rank in cached)
+                ]
+                for job in jobs:
+                    job.result()
 
-    def _read_shard(self, file: Shard, chunks: dict[int, list[tuple[int, int, int]]]) -> None:
-        fd = self._open_fast(self.folder / file.path)
-        jobs = [self._pool.submit(self._read_chunk, fd, file, *c) for c in sorted(chunks.items())]
-        try:
-            for job in jobs:
-                job.result()
-        finally:
-            # No thread may still write to the caller's memory, or read the descriptor.
-            for job in [job for job in jobs if not job.cancel()]:
-                job.exception()
-            os.close(fd)
+    def check(self, advance: Callable[[int], None]) -> list[DamagedError]:
+        """Reads every byte. Returns the first fault of each shard that has one."""
+        faults, shards = {}, self.manifest.shards
+        for first in range(0, len(shards), _OPEN_SHARDS):
+            with contextlib.ExitStack() as stack:
+                jobs: list[tuple[int, Future[int]]] = []
+                for file in shards[first : first + _OPEN_SHARDS]:
+                    chunks = {index: _Targets() for index in range(len(file.xxh3))}
+                    try:
+                        self.read_header(file.rank)
+                        jobs += [(file.rank, job) for job in self._start(stack, file.rank, chunks)]
+                    except DamagedError as fault:
+                        faults[file.rank] = fault
+                for rank, job in jobs:
+                    try:
+                        advance(job.result())
+                    except DamagedError as fault:
+                        faults.setdefault(rank, fault)
+        return [fault for _, fault in sorted(faults.items())]
 
-    def _read_chunk(
-        self, fd: int, file: Shard, index: int, targets: list[tuple[int, int, int]]
-    ) -> None:
+    def _start(
+        self,
+        stack: contextlib.ExitStack,
+        rank: int,
+        chunks: dict[int, _Targets],
+        cached: bool = False,
+    ) -> list[Future[int]]:
+        file, jobs = self.manifest.shards[rank], list[Future[int]]()
+        fd = self._open(file, 0) if cached else self._open_direct(file)
+        stack.callback(os.close, fd)
+        stack.callback(_stop, jobs)
+        for chunk in sorted(chunks.items()):
+            jobs.append(self._pool.submit(self._read_chunk, fd, file, *chunk))
+        return jobs
+
+    def _read_chunk(self, fd: int, file: Shard, index: int, targets: _Targets) -> int:
         at, path = index * file.chunk_bytes, self.folder / file.path
         chunk, done = self._scratch(min(file.chunk_bytes, file.size_bytes - at)), 0
         try:
@@ -110,38 +144,38 @@ class Reader:
             raise DamagedError(f"{path}: chunk {index}, from byte {at:,}, fails its checksum")
         start = chunk.ctypes.data
         arrays.move([(address, start + within, size) for address, within, size in targets])
+        return done
 
     def _scratch(self, size_bytes: int) -> Bytes:
         """This thread's own, aligned as O_DIRECT needs."""
         if len(getattr(self._local, "scratch", ())) < size_bytes:
-            self._local.scratch = np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), "u1")
+            memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)  # a direct read pins every page that it fills
+            self._local.scratch = np.frombuffer(memory, np.uint8)
         scratch: Bytes = self._local.scratch
         return scratch[:size_bytes]
 
-    def _open_fast(self, path: Path) -> int:
+    def _open_direct(self, file: Shard) -> int:
         fd = None
         try:
-            fd = self._open(path, os.O_RDONLY | self._direct)
+            fd = self._open(file, self._direct)
             if self._direct:
                 os.preadv(fd, [self._scratch(shard.BLOCK_BYTES).data], 0)
         except OSError as error:
             if fd is not None:
                 os.close(fd)
             if not (self._direct and error.errno in (errno.EINVAL, errno.ENOTSUP)):
-                raise
+                raise OSError(error.errno, error.strerror, str(self.folder / file.path)) from None
             self._direct = 0
-            return self._open(path, os.O_RDONLY)
+            return self._open(file, 0)
         return fd
 
-    def _open(self, path: Path, flags: int) -> int:
-        with contextlib.suppress(FileNotFoundError):
-            return os.open(path, flags)
-        # A node that cannot see the run at all says nothing against the checkpoint. Listing also
-        # clears NFS's memory of a failed lookup.
-        os.listdir(self.folder.parent)
-        try:
-            os.listdir(self.folder)
-            os.listdir(path.parent)
-            return os.open(path, flags)
-        except FileNotFoundError:
-            raise DamagedError(f"{path} is missing") from None
+    def _open(self, file: Shard, flags: int) -> int:
+        return manifest.open_file(self.folder, file.path, flags)
+
+
+def _stop(jobs: list[Future[int]]) -> None:
+    """No thread may go on writing to the caller's memory, or reading a closed descriptor."""
+    for job in [job for job in jobs if not job.cancel()]:
+        job.exception()

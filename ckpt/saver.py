@@ -12,8 +12,8 @@ from keepstep.ckpt import likeness, manifest, shard
 from keepstep.ckpt.buffer import Buffer
 from keepstep.ckpt.narration import warn
 from keepstep.ckpt.settings import Settings
-from keepstep.ckpt.shard import Layout
-from keepstep.ckpt.tree import OWN_PREFIX, Capture, State
+from keepstep.ckpt.shard import OWN_PREFIX, Layout
+from keepstep.ckpt.tree import Capture, State
 from keepstep.ckpt.world import World
 from keepstep.ckpt.writer import Writer
 from keepstep.errors import KeepstepError

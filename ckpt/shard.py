@@ -15,7 +15,9 @@ from keepstep.errors import DamagedError, MismatchError
 SCHEMA = 1
 BLOCK_BYTES = 4096  # what O_DIRECT asks of sizes and addresses
 CHUNK_BYTES = 8 << 20
-STATE = "keepstep.state"
+OWN_PREFIX = "keepstep."  # of what we add to the state
+STATE = OWN_PREFIX + "state"
+TIED = "tied to "
 _STAMP_START = b'{"__metadata__":{"generation":"%010d","step":"%020d",'
 _DTYPES = {
     "bool": "BOOL",
@@ -61,6 +63,10 @@ class Spec(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def size_bytes(self) -> int:
         return math.prod(self.part.shape if self.part else self.shape) * self.itemsize
 
+    def is_like(self, other: "Spec") -> bool:
+        """The same array, however it is spread."""
+        return (self.dtype, self.itemsize, self.shape) == (other.dtype, other.itemsize, other.shape)
+
     def __str__(self) -> str:
         text = f"{self.scope} {self.dtype}{list(self.shape)}"
         if self.part:
@@ -90,6 +96,25 @@ class Header(msgspec.Struct, frozen=True):
     index: Index
     entries: dict[str, Entry]
 
+    def box(self, name: str, wanted: Spec, folder: Path) -> Box:
+        """Which part of the array `wanted` this shard's piece is."""
+        spec, entry = self.index.layout[name], self.entries[name]
+        shape, (at, end) = entry.shape[: len(wanted.shape)], entry.data_offsets
+        offset = self.index.offsets.get(name) or (0,) * len(shape)
+        if not (
+            isinstance(spec, Spec)
+            and spec.is_like(wanted)
+            and end - at == math.prod(shape) * spec.itemsize
+            and len(offset) == len(shape) == len(spec.shape)
+            and (at == end or all(map(_within, offset, shape, spec.shape)))
+        ):
+            raise DamagedError(f"{folder}: its shards disagree about {name}")
+        return Box(offset, shape)
+
+
+def _within(start: int, size: int, whole: int) -> bool:
+    return 0 <= start <= start + size <= whole
+
 
 def entry(spec: Spec, shape: Shape, start: int) -> Entry:
     """A type that safetensors lacks is stored as bytes, in one more dimension."""
@@ -97,6 +122,11 @@ def entry(spec: Spec, shape: Shape, start: int) -> Entry:
     if dtype := _DTYPES.get(spec.dtype):
         return Entry(dtype, shape, span)
     return Entry("U8", (*shape, spec.itemsize), span)
+
+
+def alignment(spec: Spec) -> int:
+    """Laid out in falling order of this, every array starts at a multiple of its own."""
+    return spec.itemsize & -spec.itemsize
 
 
 def stamp(generation: int, step: int) -> bytes:

@@ -1,5 +1,6 @@
 """The coordinator's hands on a run's folder. Every call blocks, and they come one at a time."""
 
+import contextlib
 import shutil
 import time
 from collections.abc import Callable
@@ -7,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from keepstep.ckpt import durable, lustre, manifest
+from keepstep.ckpt import catalog, durable, lustre, manifest, seeding
 from keepstep.ckpt.journal import Head, Journal, Record
 from keepstep.ckpt.serial import Serial
 from keepstep.config.policy import Interval, Policy
-from keepstep.errors import CheckpointError, DamagedError, FencedError, InputError
+from keepstep.errors import CheckpointError, FencedError, InputError
 from keepstep.events import log
 from keepstep.events.types import Outcome, Steps
 from keepstep.rules import actions, retention
@@ -43,9 +45,11 @@ class Store:
             elif before.outcome is None:  # the supervisor died, so nobody counted this one
                 memory.failures += 1
                 memory.failures_in_a_row += 1
-            quarantined = before.quarantined + self._strays(head)
-            return {"memory": memory, "job_id": job_id, "quarantined": quarantined}
+            live = before.live if before.slot else seeding.adopt(self.run)
+            quarantined = before.quarantined + (self._strays(head) if before.slot else ())
+            return {"memory": memory, "job_id": job_id, "live": live, "quarantined": quarantined}
 
+        seeding.refuse_checkpoint(self.run)
         try:
             record = self._journal.take_over(begin)
         except OSError as error:
@@ -115,6 +119,12 @@ class Store:
 
     def _commit(self, commit: actions.Commit) -> Checkpoint:
         folder = manifest.folder(self.run, commit.checkpoint)
+        if (live := self._journal.record.live) and commit.step < live[-1].step:
+            raise CheckpointError(
+                f"{self.run} has a checkpoint of the later step {live[-1].step:,}, which this one "
+                "would displace. Call restore() first, use a new folder, or go back with "
+                "`keepstep checkpoints rollback`"
+            )
         written = manifest.Manifest(
             step=commit.step,
             generation=self._journal.record.generation,
@@ -123,28 +133,35 @@ class Store:
             contents=msgspec.json.decode(commit.contents, type=manifest.Contents),
             shards=commit.shards,
         )
-        data = msgspec.json.encode(written) + b"\n"
+        data = manifest.encode(written)
         for name in manifest.shard_folders(written.world_size):
             durable.sync_folder(folder / name)
         durable.write_new(folder / manifest.FILE_NAME, data)
         for path in (folder, folder.parent, self.run):
             durable.sync_folder(path)
         new = manifest.describe(commit.checkpoint, written, data)
-        self._journal.append(
-            "commit", lambda head: {"live": (*head.record.live, new), "memory": commit.memory}
-        )
+
+        def add(head: Head) -> dict[str, Any]:
+            # A claim that seemed lost may have been won.
+            added = () if new.name in head.record.names else (new,)
+            return {"live": head.record.live + added, "memory": commit.memory}
+
+        self._journal.append("commit", add)
         return new
 
     def _quarantine(self, quarantine: actions.Quarantine) -> None:
-        bad = quarantine.checkpoint
-        self._journal.append(
-            "quarantine",
-            lambda head: {
-                "live": tuple(c for c in head.record.live if c.name != bad.name),
-                "quarantined": (*head.record.quarantined, bad),
-                "reason": quarantine.reason,
-            },
-        )
+        name, reason = quarantine.checkpoint.name, quarantine.reason
+
+        def move(head: Head) -> dict[str, Any]:
+            live = head.record.live  # which knows of pins made since the generation began
+            bad = tuple(replace(c, note=reason) for c in live if c.name == name)
+            return {
+                "live": tuple(c for c in live if c.name != name),
+                "quarantined": head.record.quarantined + bad,
+                "reason": reason,
+            }
+
+        self._journal.append("quarantine", move)
 
     def _retire(self) -> None:
         def kept(head: Head) -> dict[str, Any]:
@@ -165,49 +182,37 @@ class Store:
         except OSError as error:
             self._warn(f"could not retire old checkpoints: {durable.explain(error, self.run)}")
             return
-        for name in _names(before) - _names(after):
+        for name in before.names - after.names:
             self._janitor.submit(self._delete, name)
 
     def _discard(self, name: str) -> None:
-        # A commit can fail after its record is in place, so a manifest is left for the next sweep.
-        if not (manifest.folder(self.run, name) / manifest.FILE_NAME).exists():
-            self._delete(name)  # at once: on a full disk, the next save needs the room
+        with contextlib.suppress(OSError, CheckpointError):
+            if not self._journal.may_name(name):  # a commit can fail after its record is in place
+                self._delete(name)  # at once: on a full disk, the next save needs the room
 
     def _sweep(self, record: Record) -> None:
         """What older generations left unlisted can never be committed now."""
         for path in (self.run / "checkpoints").glob("g*"):
             match = manifest.NAME.fullmatch(path.name)
-            if match and int(match[1]) < record.generation and path.name not in _names(record):
+            if match and int(match[1]) < record.generation and path.name not in record.names:
                 self._delete(path.name)
 
     def _delete(self, name: str) -> None:
         shutil.rmtree(manifest.folder(self.run, name), ignore_errors=True)
 
     def _strays(self, head: Head) -> tuple[Checkpoint, ...]:
-        """Whole checkpoints that a damaged journal may have named. They are kept, but not used."""
-        if head.slot and not head.void:
+        """Whole checkpoints that a damaged record may have named. They are kept, but not used."""
+        if not head.void:
             return ()
-        pattern = f"checkpoints/g*/{manifest.FILE_NAME}"
-        paths = [
-            p for p in sorted(self.run.glob(pattern)) if manifest.NAME.fullmatch(p.parent.name)
-        ]
-        if paths and not head.record.slot:
-            raise DamagedError(
-                f"{self.run} has checkpoints, but its journal is missing or damaged. It will not "
-                f"start from step 0: put {self.run / 'journal'} back, or use a new folder"
-            )
         for path in head.void:
             self._warn(f"{path} is torn or damaged, so the record before it counts")
-        strays = []
-        for path in paths:
-            if (name := path.parent.name) not in _names(head.record):
-                data = path.read_bytes()
-                try:
-                    strays.append(manifest.describe(name, manifest.parse(data, path), data))
-                except DamagedError:
-                    continue
-                self._warn(f"no whole record names checkpoint {name}; it is kept in quarantine")
-        return tuple(strays)
+        strays = catalog.unlisted(self.run, head)
+        for stray in strays:
+            self._warn(
+                f"no whole record names step {stray.step}, so it is kept in quarantine. "
+                f"To use it: keepstep checkpoints rollback {self.run} {stray.name}"
+            )
+        return tuple(replace(stray, note="no whole record named it") for stray in strays)
 
     def _last_logged_step(self, generation: int) -> int:
         """A supervisor that died could not record how far it got, but its log shows it."""
@@ -217,7 +222,3 @@ class Store:
             return max((e.to_step for e in events if isinstance(e, Steps)), default=0)
         except InputError:
             return 0
-
-
-def _names(record: Record) -> set[str]:
-    return {checkpoint.name for checkpoint in record.live + record.quarantined}

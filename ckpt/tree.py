@@ -12,7 +12,7 @@ import numpy as np
 
 from keepstep.ckpt import arrays, plain, shard
 from keepstep.ckpt.arrays import Array
-from keepstep.ckpt.shard import Layout, Scope
+from keepstep.ckpt.shard import OWN_PREFIX, TIED, Layout, Scope
 from keepstep.ckpt.stateful import (
     Generator,
     GlobalRandom,
@@ -26,9 +26,6 @@ from keepstep.errors import KeepstepError, StateError
 if TYPE_CHECKING:
     from keepstep.ckpt.torch_objects import TorchObjects
 
-OWN_PREFIX = "keepstep."
-RANDOM = OWN_PREFIX + "random"
-TIED = "tied to "
 SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 MAPPINGS: dict[str, Any] = {k.__name__: k for k in (dict, OrderedDict, Counter, defaultdict)}
 FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}

@@ -16,6 +16,7 @@ _COMMANDS = {
     "report": "Say where a run's time went.",
     "history": "List Slurm attempts and why they ended.",
     "advise": "Recommend a checkpoint interval.",
+    "checkpoints": "List, verify, export, pin and roll back checkpoints.",
     "demo": "Show the whole thing on this machine.",
 }
 

@@ -36,8 +36,9 @@ class Restore:
         found = "; ".join(self._damage) or ", ".join(c.name for c in self._quarantined)
         self.ending = refusal(
             Problem.DAMAGED,
-            f"every checkpoint of this run is damaged and in quarantine ({found}). "
-            "It will not start from step 0: repair one and roll back to it, or use a new folder",
+            f"every checkpoint of this run is damaged or in quarantine ({found}). "
+            "It will not start from step 0: repair one and name it with "
+            "`keepstep checkpoints rollback RUN STEP`, or use a new folder",
         )
         return []
 

@@ -1,4 +1,4 @@
-"""Launches: sets of keepers. One runs the generation, and the next may already wait as a standby."""
+"""Launches: sets of keepers. One runs the generation, and the next may wait as a standby."""
 
 import asyncio
 import os

@@ -33,7 +33,7 @@ class LocalLauncher:
         count = plan.nodes + plan.spares
         names = [f"local{n + 1}" for n in range(count)] if count > 1 else [socket.gethostname()]
         self.allocation = Allocation(tuple(names), size, requeues=requeues, spares=plan.spares)
-        self._mpiexec = _find_mpiexec() if plan.mpi else None
+        self._mpiexec = find_mpiexec() if plan.mpi else None
 
     def agents(self, agent: Sequence[str]) -> list[tuple[Command, tuple[str, ...]]]:
         return [
@@ -71,7 +71,7 @@ class LocalLauncher:
         """Here, killing the launcher's own processes is enough."""
 
 
-def _find_mpiexec() -> str:
+def find_mpiexec() -> str:
     """The environment's own comes first, since it matches the library that mpi4py will load."""
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     if found := shutil.which("mpiexec", path=path) or shutil.which("mpirun", path=path):

@@ -6,6 +6,7 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -73,13 +74,21 @@ class Job(msgspec.Struct, frozen=True):
             os.mkdir(f"{script}.after-{self.id}")
         except FileExistsError:
             return
-        env = {name: value for name, value in os.environ.items() if not _OF_THIS_JOB.match(name)}
-        env[CHAIN] = f"{self.chained + 1}:{self.id}"
+        env = {**outside_job(os.environ), CHAIN: f"{self.chained + 1}:{self.id}"}
         options = [f"--dependency=afterany:{self.id},singleton"]
         submit(script, [*options, f"--exclude={excluded}"] if excluded else options, env)
 
 
-_OF_THIS_JOB = re.compile(r"SLURM_(?!CONF)|SLURMD_|SRUN_|PMIX?_|(CUDA|ROCR)_VISIBLE_DEVICES")
+_OF_THIS_JOB = re.compile(
+    rf"SLURM_(?!CONF|MPI_TYPE)|SLURMD_|SRUN_|PMIX?_|(CUDA|ROCR)_VISIBLE_DEVICES|{CHAIN}"
+)
+
+
+def outside_job(env: Mapping[str, str]) -> dict[str, str]:
+    """For a job that is submitted from within another, whose shape it must not inherit."""
+    if "SLURM_JOB_ID" not in env:
+        return dict(env)
+    return {name: value for name, value in env.items() if not _OF_THIS_JOB.match(name)}
 
 
 def call(*argv: str, env: Mapping[str, str] | None = None) -> str:
@@ -151,7 +160,14 @@ def down(nodes: Sequence[str]) -> list[str]:
     return sorted(set(said.split()).intersection(nodes))
 
 
-def queued(name: str) -> list[tuple[str, str]]:
-    """This user's jobs of that name, each with its state."""
-    said = call("squeue", "-h", "--me", f"--name={name}", "-o", "%i %T")
-    return [(job, state) for job, _, state in (line.partition(" ") for line in said.splitlines())]
+class Queued(NamedTuple):
+    id: str
+    state: str
+    name: str
+
+
+def queued() -> list[Queued]:
+    """This user's jobs."""
+    said = call("squeue", "-h", "--me", "--array", "-o", "%i %T %j")
+    rows = (line.split(" ", 2) for line in said.splitlines())
+    return [Queued(*row) for row in rows if len(row) == 3]

@@ -1,4 +1,4 @@
-"""The Slurm launcher: one step of agents for the allocation, and one of ranks for each generation."""
+"""The Slurm launcher: a step of agents for the allocation, and one of ranks for a generation."""
 
 import contextlib
 import os

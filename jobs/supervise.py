@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 from keepstep.ckpt import control, journal
 from keepstep.ckpt.narration import say, warn
@@ -38,14 +39,14 @@ def supervise(plan: Plan) -> int:
         raise InputError(f"cannot run {plan.command[0]!r}: it is not an executable file or on PATH")
     found = None if plan.local else SlurmJob.from_env(os.environ)
     if not (found and found.requeues and before.job_id == found.id):  # our own earlier attempt
-        _refuse_live_run(plan)
+        refuse_live_run(plan.run)
     return _in_slurm(plan, found, before) if found else _here(plan)
 
 
-def _refuse_live_run(plan: Plan) -> None:
-    if live := control.live_status(plan.run):
+def refuse_live_run(run: Path) -> None:
+    if live := control.live_status(run):
         raise RunError(
-            f"{plan.run} is running already, under process {live.pid} on {live.host}. "
+            f"{run} is running already, under process {live.pid} on {live.host}. "
             "Use another --dir, or end it with `keepstep stop`"
         )
 

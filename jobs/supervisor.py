@@ -175,7 +175,7 @@ class Supervisor:
                 _send_away(peer)
 
     def _tell(self, fact: facts.Fact) -> None:
-        """For facts that could close a generation. They wait while Slurm is asked about a signal."""
+        """Facts that could close a generation wait while Slurm is asked about a signal."""
         if self._held is None:
             self._hub.tell(fact)
         else:

@@ -7,10 +7,10 @@ import argparse
 import hashlib
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from mpi4py import MPI
 
 import keepstep
 
@@ -48,15 +48,14 @@ def gradient(
     return float(np.sum(error**2) * len(x)), np.vstack([x.T @ back, error.T @ (hidden * mask)])
 
 
-def main() -> None:
+def main(comm: Any) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--step-time", type=float, default=0, help="seconds of pretend GPU work")
     args = parser.parse_args()
 
-    comm = MPI.COMM_WORLD
     weights = np.random.default_rng(1).normal(size=(FEATURES + 1, HIDDEN)) / 8
-    momentum = np.zeros_like(weights)
+    momentum, total = np.zeros_like(weights), np.zeros_like(weights)
     dropout = np.random.default_rng([2, comm.rank])
 
     with keepstep.attach(
@@ -66,10 +65,10 @@ def main() -> None:
             loss, grad = gradient(weights, x, y, dropout)
             time.sleep(args.step_time)
             run.work_done()
-            comm.Allreduce(MPI.IN_PLACE, grad)
+            comm.Allreduce(grad, total)
             rate = 0.02 * min((step + 1) / 20, 0.5 + 0.5 * np.cos(np.pi * step / args.steps))
             momentum *= 0.9
-            momentum += grad / comm.size
+            momentum += total / comm.size
             weights -= rate * momentum
             if comm.rank == 0 and (step + 1) % 100 == 0 and not run.replaying:
                 print(f"step {step + 1} loss {loss:.4f}")
@@ -79,4 +78,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    from mpi4py import MPI
+
+    main(MPI.COMM_WORLD)

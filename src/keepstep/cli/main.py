@@ -13,6 +13,9 @@ from keepstep.errors import InputError, KeepstepError
 _COMMANDS = {
     "submit": "Render a job script and submit it to Slurm.",
     "run": "Supervise a command, here or in place of srun.",
+    "status": "Say how a run is doing.",
+    "save": "Have a run save now.",
+    "stop": "Have a run save and end.",
     "report": "Say where a run's time went.",
     "history": "List Slurm attempts and why they ended.",
     "advise": "Recommend a checkpoint interval.",

@@ -1,4 +1,4 @@
-"""The options that `run` and `submit` share. `submit` hands them on to `run` as they were typed."""
+"""Options that commands share. `submit` hands its own on to `run` as they were typed."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from keepstep.config.policy import MIN_KEEP, Interval, Policy, parse_deadline
+from keepstep.cli.params import POSITIVE_DURATION
+from keepstep.config.policy import MIN_KEEP, Interval, Policy, parse_deadline, stagger_of
 from keepstep.errors import InputError
 from keepstep.units import parse_duration
 
@@ -33,6 +34,15 @@ def _folder(ctx: click.Context, param: click.Parameter, value: str) -> Path:
     if not value or not value.isprintable():
         raise click.BadParameter(f"{value!r} cannot name a run's folder")
     return Path(value).expanduser().resolve()
+
+
+run_argument = click.argument("run", callback=_folder)
+
+
+def waiting(command: _Command) -> _Command:
+    wait = click.option("--wait/--no-wait", default=True, help="[default: wait]")
+    timeout = click.option("--timeout", type=POSITIVE_DURATION, default="30m", show_default=True)
+    return wait(timeout(command))
 
 
 _PASSED_ON = [
@@ -86,10 +96,14 @@ _PASSED_ON = [
         ["--max-writers"], type=click.IntRange(1), metavar="N", help="Ranks that write at once."
     ),
     click.Option(
+        ["--stripe-count"], type=int, metavar="N", help="On Lustre: stripes a shard; -1 for all."
+    ),
+    click.Option(["--stagger"], is_flag=True, help="Save at other times than sibling runs."),
+    click.Option(
         ["--time-margin"],
         callback=_checked(parse_duration),
         metavar="DURATION",
-        help="How long before the time limit to save and requeue.  [default: 2m, more for slow saves]",
+        help="When to save and requeue, before the time limit.  [default: 2m, or as saves need]",
     ),
     click.Option(["--extend"], is_flag=True, help="Train on, though the run is finished."),
     click.Option(
@@ -130,6 +144,7 @@ def policy(given: dict[str, Any]) -> Policy:
         "keep": ("keep", int),
         "keep_every": ("keep_every", Interval.parse),
         "max_writers": ("max_writers", int),
+        "stripe_count": ("stripe_count", int),
         "time_margin": ("time_margin_s", parse_duration),
         "node_mtbf": ("node_mtbf_s", float),
     }
@@ -138,6 +153,7 @@ def policy(given: dict[str, Any]) -> Policy:
         for name, (field, parse) in parsers.items()
         if given.get(name) is not None
     }
+    fields["stagger"] = stagger_of(given["run"]) if given["stagger"] else 0.0
     return Policy(deadlines_s=dict(map(parse_deadline, given["deadline"])), **fields)
 
 

@@ -1,0 +1,103 @@
+"""A run as seen from a login node, and the requests that a person can make of it."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from keepstep.ckpt import control, journal
+from keepstep.errors import InputError, RunError, SlurmError
+from keepstep.events.types import Outcome
+from keepstep.jobs import render, slurm
+from keepstep.units import format_duration
+
+_POLL_S = 0.2
+
+
+@dataclass(frozen=True)
+class Sighting:
+    record: journal.Record
+    live: control.Status | None
+    jobs: dict[str, str]  # its jobs in Slurm's queue, with their states
+
+    @property
+    def state(self) -> str:
+        if self.live:
+            training = self.live.stage == "running" and self.live.step is not None
+            return "running" if training else "starting"
+        if self.jobs and self.record.outcome is not Outcome.FINISHED:
+            return "starting" if "RUNNING" in self.jobs.values() else "queued"
+        # With no end on record, the supervisor died.
+        return self.record.outcome or ("interrupted" if self.record.generation else "not started")
+
+    @property
+    def recoverable_step(self) -> int | None:
+        return self.record.live[-1].step if self.record.live else None
+
+
+def look(run: Path) -> Sighting:
+    if not ((run / "journal").is_dir() or (run / "job.sbatch").exists() or _jobs(run, None)):
+        what = "holds no run" if run.is_dir() else "is not a folder"
+        raise InputError(f"{run} {what}. Give the folder that was passed as --dir")
+    live = control.live_status(run)
+    record = journal.read_head(run).record
+    return Sighting(record, live, {} if live else _jobs(run, record))
+
+
+def save(run: Path, timeout_s: float | None) -> int | None:
+    """Returns the step once it is committed, or None if there is no time to wait for that."""
+    seen = look(run)
+    if seen.state != "running":
+        raise RunError(f"{run} is not training, so there is nothing to save ({seen.state})")
+    asked = control.request(run, control.SAVE)
+    if timeout_s is None:
+        return None
+    deadline, reached = time.monotonic() + timeout_s, seen.live.step if seen.live else None
+    while True:
+        gone = control.live_status(run) is None
+        record = journal.read_head(run).record
+        # An older save that was still in flight does not count.
+        new = [c for c in record.live if c.name not in seen.record.names]
+        if new and new[-1].step >= (reached or 0) and (gone or not asked.exists()):
+            return new[-1].step
+        if gone:
+            raise RunError(f"{run} ended before it had saved")
+        _pause(deadline, f"{run} has not committed within {format_duration(timeout_s)}")
+
+
+def stop(run: Path, timeout_s: float | None) -> Sighting:
+    """A run that trains saves first. A job that waits, or waits again, is cancelled."""
+    seen = look(run)
+    if seen.live:
+        asked = control.request(run, control.STOP)
+        if timeout_s is None:
+            return seen
+        deadline = time.monotonic() + timeout_s
+        while control.live_status(run):
+            _pause(deadline, f"{run} has not ended within {format_duration(timeout_s)}")
+        asked.unlink(missing_ok=True)
+        seen = look(run)
+    ending = seen.record.outcome is Outcome.STOPPED and "PENDING" not in seen.jobs.values()
+    if seen.jobs and not ending:
+        slurm.call("scancel", *seen.jobs)
+        return Sighting(seen.record, None, dict.fromkeys(seen.jobs, "CANCELLED"))
+    return Sighting(seen.record, None, {})
+
+
+def _pause(deadline: float, complaint: str) -> None:
+    if time.monotonic() > deadline:
+        raise RunError(f"{complaint}. The request stands; `keepstep status` shows what follows")
+    time.sleep(_POLL_S)
+
+
+def _jobs(run: Path, record: journal.Record | None) -> dict[str, str]:
+    """By our job name, or by the id of a user's own batch job that is to run again."""
+    name, again = render.job_name(run), record and record.outcome in (None, Outcome.REQUEUED)
+    with contextlib.suppress(SlurmError):
+        return {
+            job.id: job.state
+            for job in slurm.queued()
+            if job.name == name
+            or (record and again and job.id == record.job_id and job.state != "RUNNING")
+        }
+    return {}

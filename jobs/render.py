@@ -1,0 +1,151 @@
+"""From a request and a site to a batch script. The user's words stay words."""
+
+import hashlib
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from keepstep.config.policy import Policy
+from keepstep.config.site import Partition, Site, wall_time_s
+from keepstep.errors import InputError
+from keepstep.jobs import processes
+from keepstep.units import count, format_duration
+
+_PLAIN_PATH = re.compile(r"[\w./+@=,:-]+", re.ASCII)
+_WARN_FROM_S = 600  # Slurm sends the warning up to a minute early, which a short job cannot spare
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings of `keepstep submit`. What is None is left to the site."""
+
+    run: Path
+    command: Sequence[str]
+    nodes: int
+    policy: Policy
+    options: Sequence[str] = ()  # for `keepstep run`
+    spares: int = 0
+    mpi: bool = False
+    ranks_per_node: int | None = None
+    gpus_per_node: str | None = None
+    cpus_per_task: int | None = None
+    time_s: float | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    sbatch_args: Sequence[str] = ()
+
+
+def job_name(run: Path) -> str:
+    """The same for every job of one run, and for no other run's."""
+    label = re.sub(r"[^\w.-]+", "_", run.name, flags=re.ASCII)[:40]
+    return f"{label}-{hashlib.sha256(os.fsencode(run)).hexdigest()[:6]}"
+
+
+def quote(text: object) -> str:
+    """For bash, on one line. sbatch refuses a script with a carriage return in it."""
+    if (word := str(text)).isprintable():
+        return shlex.quote(word)
+    if "\0" in word:
+        raise InputError(f"{word!r} holds a NUL character, which no program can be given")
+    plain = set(range(32, 127)) - set(b"'\\")
+    return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
+
+
+def rules_of(request: Request, site: Site) -> Partition:
+    return site.rules_of(request.qos or site.sbatch.qos, request.partition or site.sbatch.partition)
+
+
+def render(request: Request, site: Site, *, folder_exists: bool) -> str:
+    time_s, run = _time_s(request, site), request.run
+    margin_s = min(request.policy.time_margin_s, (time_s or 0) / 4, 65_535)
+    interface = dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), site.job.interface)
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters["quote"] = quote
+    return templates.get_template("mpi.sbatch.j2" if request.mpi else "nccl.sbatch.j2").render(
+        resources=_resources(request, site, time_s),
+        output=f"{run}/slurm-%j.out" if folder_exists and _PLAIN_PATH.fullmatch(str(run)) else "",
+        requeue=rules_of(request, site).requeue,
+        spares=request.spares,
+        warning_s=math.ceil(margin_s) if (time_s or 0) >= _WARN_FROM_S else 0,
+        run=run,
+        cwd=os.getcwd(),
+        setup=site.job.setup,
+        env={**(interface if site.job.interface and not request.mpi else {}), **site.env},
+        max_requeues=request.policy.max_requeues,
+        wrapper=processes.script("keepstep-batch"),
+        python=sys.executable,
+        options=[*_site_options(request, site), *request.options],  # the later one wins
+        container=site.job.container.strip(),
+        command=request.command,
+    )
+
+
+def _time_s(request: Request, site: Site) -> float | None:
+    nodes = request.nodes + request.spares
+    longest_s = site.longest_time_s(nodes, rules_of(request, site))
+    if request.time_s and longest_s and request.time_s > longest_s:
+        raise InputError(
+            f"--time is {format_duration(request.time_s)}, and this site allows a job of "
+            f"{count(nodes, 'node')} {format_duration(longest_s)}. It need not cover the whole "
+            "run, which goes on in the next allocation"
+        )
+    usual_s = None if site.sbatch.time is None else wall_time_s(site.sbatch.time)
+    return request.time_s or min(filter(None, (usual_s, longest_s)), default=None)
+
+
+def _resources(request: Request, site: Site, time_s: float | None) -> list[str]:
+    sbatch = site.sbatch
+    gpus = request.gpus_per_node or sbatch.gpus_per_node
+    gpu_count = re.search(r"(?:^|:)(\d+)$", str(gpus))
+    per_gpu = int(gpu_count[1]) if gpu_count else None
+    usual_ranks = (per_gpu if request.gpus_per_node else None) or sbatch.ranks_per_node or per_gpu
+    values = {
+        "job-name": job_name(request.run),
+        "nodes": request.nodes + request.spares,
+        "ntasks-per-node": request.ranks_per_node or usual_ranks or 1,
+        "gpus-per-node": gpus,
+        "cpus-per-task": request.cpus_per_task or sbatch.cpus_per_task,
+        "mem": sbatch.memory,
+        "time": _clock(time_s) if time_s else None,
+        "partition": request.partition or sbatch.partition,
+        "account": request.account or sbatch.account,
+        "qos": request.qos or sbatch.qos,
+        "constraint": sbatch.constraint,
+    }
+    own = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    return [*own, *sbatch.args, *request.sbatch_args]
+
+
+def _site_options(request: Request, site: Site) -> list[str]:
+    srun, storage = site.srun, site.storage
+    bindings = {"--cpu-bind": srun.cpu_bind, "--gpu-bind": srun.gpu_bind}
+    srun_args = [*(f"{flag}={value}" for flag, value in bindings.items() if value), *srun.args]
+    values = {
+        "mpi-plugin": srun.mpi if request.mpi else None,
+        "scratch": storage.scratch,
+        "stripe-count": storage.stripe_count,
+        "max-writers": storage.max_writers,
+        "node-check": site.health.command,
+        "node-mtbf": site.health.node_mtbf,
+    }
+    options = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    return options + [f"--srun-arg={arg}" for arg in srun_args] + ["--stagger"] * storage.stagger
+
+
+def _clock(seconds: float) -> str:
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)  # Slurm counts in minutes
+    days, hours = divmod(hours, 24)
+    return f"{f'{days}-' if days else ''}{hours:02d}:{minutes:02d}:00"

@@ -1,0 +1,81 @@
+"""`keepstep status`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from keepstep.analyze import report, sources
+from keepstep.analyze.output import documents, terminal, views
+from keepstep.cli import options
+from keepstep.errors import InputError
+from keepstep.jobs import operate
+
+
+@click.command("status")
+@options.run_argument
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(run: Path, as_json: bool) -> None:
+    """Say how RUN is doing. Works from any node that sees its folder.
+
+    \b
+    Example:
+      keepstep status runs/a
+    """
+    status = _status(run, operate.look(run))
+    click.echo(json.dumps(status, indent=2) if as_json else _text(status))
+
+
+def _status(run: Path, seen: operate.Sighting) -> dict[str, Any]:
+    live, record, ledger = seen.live, seen.record, _ledger(run)
+    logged_step = ledger.get("steps", {}).get("last")
+    return {
+        "schema": documents.SCHEMA,
+        "run": str(run),
+        "state": seen.state,
+        "reason": record.reason if record.outcome and not live else None,
+        "job_id": next(iter(seen.jobs), record.job_id),
+        "generation": record.generation or None,
+        "step": live.step if live and live.step is not None else logged_step,
+        "recoverable_step": seen.recoverable_step,
+        "goodput": ledger.get("goodput"),
+        "spares": live.spares if live else None,
+        "suspects": live.suspects if live else None,
+        "straggler": live.straggler if live else None,
+        "excluded_nodes": record.memory.bad_nodes,
+        "last_interruption": (ledger.get("interruptions") or [None])[-1],
+    }
+
+
+def _ledger(run: Path) -> dict[str, Any]:
+    try:
+        timeline = sources.gather(sources.Sources([str(run)], ask_sacct=False), terminal.warn)
+        return documents.report(report.make(timeline.runs))
+    except InputError:  # it has logged nothing yet
+        return {}
+
+
+def _text(status: dict[str, Any]) -> str:
+    last = status["last_interruption"]
+    rows = {
+        "State": ": ".join(filter(None, (status["state"], status["reason"]))),
+        "Job": status["job_id"],
+        "Generation": status["generation"],
+        "Step": views.number(status["step"]),
+        "Recoverable step": views.number(status["recoverable_step"], "none yet"),
+        "Goodput so far": views.share(status["goodput"]),
+        "Spares": _names(status["spares"]),
+        "Suspects": _names(status["suspects"]),
+        "Straggler": None if status["straggler"] is None else f"rank {status['straggler']}",
+        "Excluded nodes": ", ".join(status["excluded_nodes"]) or None,
+        "Last interruption": f"{last['at']} {last['cause']}: {last['evidence']}"
+        if last
+        else "none",
+    }
+    shown = ((name, value) for name, value in rows.items() if value is not None)
+    return "\n".join(f"{name:<19}{views.plain(str(value))}" for name, value in shown)
+
+
+def _names(nodes: list[str] | None) -> str | None:
+    return None if nodes is None else ", ".join(nodes) or "none"

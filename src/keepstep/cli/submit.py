@@ -1,0 +1,84 @@
+"""`keepstep submit`."""
+
+import os
+import re
+from typing import Any
+
+import click
+
+from keepstep.cli import options
+from keepstep.cli.params import Parsed
+from keepstep.config import site as sites
+from keepstep.errors import InputError
+from keepstep.jobs import submit
+from keepstep.jobs.render import Request
+
+
+def _word(text: str) -> str:
+    if not (re.match(sites.SBATCH_WORD, text) and text.isprintable()):
+        raise InputError(f"{text!r} must be one word, with no quotes, # or backslash")
+    return text
+
+
+def _sbatch_option(text: str) -> str:
+    if not (text.startswith("-") and text.isprintable()):
+        raise InputError(f"{text!r} must be one option of sbatch, like --mem=0")
+    return text
+
+
+_WORD = Parsed("name", _word)
+_COUNT = click.IntRange(1, 1_000_000)
+
+
+@options.shared
+@click.command("submit", context_settings=options.COMMAND_SETTINGS)
+@click.option(
+    "--site",
+    default="generic",
+    envvar="KEEPSTEP_SITE",
+    metavar="NAME|FILE",
+    help=f"A site's file, or one of: {', '.join(sites.shipped())}.  [default: generic]",
+)
+@click.option("-N", "--nodes", type=_COUNT, required=True, metavar="N", help="Without the spares.")
+@click.option("--ranks-per-node", type=_COUNT, metavar="R", help="[default: one for each GPU]")
+@click.option("--gpus-per-node", type=_WORD, metavar="[TYPE:]G")
+@click.option("-c", "--cpus-per-task", type=_COUNT, metavar="C")
+@click.option(
+    "-t",
+    "--time",
+    type=Parsed("time", sites.wall_time_s),
+    help="Of one allocation, not of the run. As for sbatch, a bare number is minutes.",
+)
+@click.option("-p", "--partition", type=_WORD)
+@click.option("-A", "--account", type=_WORD)
+@click.option("-q", "--qos", type=_WORD)
+@click.option(
+    "--sbatch-arg",
+    multiple=True,
+    type=Parsed("option", _sbatch_option),
+    help="Any other option of sbatch. Repeatable.",
+)
+@click.option("--dry-run", is_flag=True, help="Print the script, and submit nothing.")
+def command(**given: Any) -> None:
+    """Submit COMMAND to Slurm, as a job that outlasts failures and time limits.
+
+    Prints the job's id. COMMAND is what one rank runs, without srun or torchrun.
+
+    \b
+    Example:
+      keepstep submit -N 4 --gpus-per-node 8 --time 12:00:00 --dir runs/a -- python train.py
+    """
+    site = sites.load(given["site"])
+    same_name = ("run", "command", "nodes", "spares", "mpi", "partition", "account", "qos")
+    shape = ("ranks_per_node", "gpus_per_node", "cpus_per_task")
+    request = Request(
+        **{name: given[name] for name in (*same_name, *shape)},
+        policy=options.policy(given),
+        options=options.as_typed(given),
+        time_s=given["time"],
+        sbatch_args=given["sbatch_arg"],
+    )
+    if given["dry_run"]:
+        click.echo(os.fsencode(submit.preview(request, site)), nl=False)
+    elif job_id := submit.submit(request, site):
+        click.echo(job_id)

@@ -1,0 +1,1 @@
+"""Scripted faults against real processes."""

@@ -1,0 +1,74 @@
+"""`keepstep demo`: one training job run twice, undisturbed and under real faults."""
+
+import random
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from keepstep.drill.watched import Supervised
+from keepstep.errors import InputError, RunError
+from keepstep.events.types import Interrupted, Restored
+from keepstep.jobs import local
+
+RANKS, STEPS, EVERY, STEP_S = 4, 600, 50, 0.01
+
+
+def run(folder: Path, seed: int, say: Callable[[str], None]) -> Path:
+    """Returns the folder of the disturbed run. Raises unless both runs end alike."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder")
+    mpi = _has_mpi()
+    options = ["--local", "-n", RANKS, f"--interval={EVERY}steps", *["--mpi"] * mpi]
+    module = "keepstep.jobs.examples.mpi_trainer" if mpi else "keepstep.drill.plain_trainer"
+    command = [sys.executable, "-m", module, "--steps", STEPS, "--step-time", STEP_S]
+    kind = "MPI ranks" if mpi else "plain processes (this machine has no MPI)"
+    say(f"Training for {STEPS} steps on {RANKS} {kind}, undisturbed.")
+    with Supervised(folder / "undisturbed", options, command) as calm:
+        wanted = _digest(calm)
+    say(f"  digest {wanted}\n\nThe same again, with real faults (seed {seed}).")
+    with Supervised(folder / "disturbed", options, command) as struck:
+        _disturb(struck, random.Random(seed), say)
+        found = _digest(struck)
+    if found != wanted:
+        raise RunError(f"the disturbed run ended with digest {found}, and not with {wanted}")
+    say(f"  digest {found}: the same, bit for bit\n")
+    return struck.run
+
+
+def _disturb(job: Supervised, rng: random.Random, say: Callable[[str], None]) -> None:
+    steps = rng.randrange(60, 180), rng.randrange(220, 300), rng.randrange(380, 480)
+    for generation, step in enumerate(steps, 1):
+        victim, when = job.rank_at(rng.randrange(RANKS), step), "at random"
+        if generation == 2:
+            assert victim.rank is not None
+            job.stall_save(victim.rank)
+            when = f"in the middle of a save, with {RANKS - 1} of {RANKS} shards written"
+        job.strike(victim)
+        say(f"  SIGKILL to rank {victim.rank} {when}")
+        _tell_recovery(job, generation, say)
+
+
+def _tell_recovery(job: Supervised, generation: int, say: Callable[[str], None]) -> None:
+    ended = job.event(Interrupted, lambda event: event.generation == generation)
+    resumed = job.event(Restored, lambda event: event.generation > generation)
+    say(f"    after step {ended.step}: {ended.evidence}")
+    say(f"    resumed from step {resumed.step}, {resumed.at - ended.at:.1f} s later")
+
+
+def _digest(job: Supervised) -> str:
+    status, found = job.finish(), re.search(r"^digest (\w+)", job.output(), re.MULTILINE)
+    if status or not found:
+        raise RunError(f"the run failed with status {status}:\n{job.output()[-2000:]}")
+    return found[1]
+
+
+def _has_mpi() -> bool:
+    """Tried, since mpi4py installs without a library, and with one that its mpiexec may not fit."""
+    try:
+        code = "from mpi4py import MPI; assert MPI.COMM_WORLD.size == 2"
+        argv = [local.find_mpiexec(), "-n", "2", sys.executable, "-c", code]
+        return subprocess.run(argv, capture_output=True, timeout=60).returncode == 0
+    except (InputError, OSError, subprocess.TimeoutExpired):
+        return False

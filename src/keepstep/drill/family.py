@@ -1,0 +1,82 @@
+"""The processes that one command of ours has led to, wherever they have gone.
+
+A variable marks them all, so that a fault can strike no other process.
+"""
+
+import contextlib
+import os
+import secrets
+import signal
+from dataclasses import dataclass
+
+import psutil
+
+from keepstep.ckpt import meter
+from keepstep.jobs import processes
+
+_TOKEN = "KEEPSTEP_FAMILY"
+
+
+@dataclass(frozen=True)
+class Member:
+    pid: int
+    role: str  # supervisor, agent, keeper, rank, writer or other
+    node: str | None = None
+    rank: int | None = None
+    step: int | None = None
+
+    def signal(self, number: int = signal.SIGKILL) -> None:
+        processes.kill(self.pid, number)
+
+
+class Family:
+    def __init__(self) -> None:
+        self.env = {_TOKEN: secrets.token_hex(8)}
+
+    def members(self) -> list[Member]:
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                if (env := process.environ()).get(_TOKEN) == self.env[_TOKEN]:
+                    found.append(_identify(process, env))
+        return found
+
+    def find(self, role: str, *, rank: int | None = None, node: str | None = None) -> Member | None:
+        for member in self.members():
+            if member.role == role and rank in (None, member.rank) and node in (None, member.node):
+                return member
+        return None
+
+    def kill_all(self) -> None:
+        while members := self.members():
+            for member in members:
+                member.signal()
+
+
+def _identify(process: psutil.Process, env: dict[str, str]) -> Member:
+    argv, node, rank = process.cmdline(), env.get("SLURMD_NODENAME"), None
+    module = argv[3] if argv[1:3] == ["-P", "-m"] and argv[3:] else ""
+    if len(mark := env.get(processes.MARK, "").split("/")) == 5:
+        node, rank = mark[1], int(mark[3])
+    if module == "keepstep" and argv[4:5] == ["run"]:
+        return Member(process.pid, "supervisor", node)
+    if module == "keepstep.jobs.agent":
+        return Member(process.pid, "agent", argv[4] if argv[4:] else node)
+    if module in ("keepstep.jobs.keeper", "keepstep.ckpt.writer"):
+        return Member(process.pid, module.rpartition(".")[2], node, rank)
+    # A loader's workers are forks, and hold their rank's page too.
+    step = None if rank is None else _step(process.pid)
+    if step is not None and _step(process.ppid()) is None:
+        return Member(process.pid, "rank", node, rank, step)
+    return Member(process.pid, "other", node, rank)
+
+
+def _step(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if "memfd:keepstep-meter" in os.readlink(entry.path):
+                    with open(entry.path, "rb") as page:
+                        return meter.read_page(page.fileno(), 0, 0).step
+    return None

@@ -1,0 +1,146 @@
+"""A run that is watched from outside, by its files and its processes, and struck on cue."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self, TypeVar
+
+from keepstep.ckpt import journal, manifest
+from keepstep.drill.family import Family, Member
+from keepstep.errors import RunError
+from keepstep.events import log
+from keepstep.events.types import Event
+
+_T = TypeVar("_T")
+_E = TypeVar("_E", bound=Event)
+_POLL_S = 0.01
+
+
+class EndedError(RunError):
+    """The run ended before what was awaited."""
+
+
+class Watched:
+    def __init__(self, run: Path, patience_s: float = 90.0) -> None:
+        self.run, self.family, self.patience_s = run, Family(), patience_s
+
+    @property
+    def over(self) -> bool:
+        return False
+
+    def output(self) -> str:
+        return "".join(p.read_text(errors="replace") for p in sorted(self.run.glob("*.out")))
+
+    def events(self, kind: type[_E]) -> list[_E]:
+        return [event for event in log.read(self.run, lambda _: None) if isinstance(event, kind)]
+
+    def wait(self, what: str, found: Callable[[], _T | None]) -> _T:
+        deadline = time.monotonic() + self.patience_s
+        while True:
+            over = self.over
+            if result := found():
+                return result
+            if over or time.monotonic() > deadline:
+                tail = "\n".join(self.output().splitlines()[-40:])
+                kind, why = (EndedError, "ended") if over else (RunError, "took too long")
+                raise kind(f"waited for {what}, but the run {why}. Its last output:\n{tail}")
+            time.sleep(_POLL_S)
+
+    def event(self, kind: type[_E], test: Callable[[_E], object] = lambda _: True) -> _E:
+        return self.wait(kind.__name__, lambda: next(filter(test, self.events(kind)), None))
+
+    def rank_at(self, rank: int, step: int) -> Member:
+        """Once the rank has completed that step. Not a dying one of an earlier generation."""
+
+        def reached() -> Member | None:
+            member = self.family.find("rank", rank=rank)
+            return member if member and (member.step or 0) >= step else None
+
+        return self.wait(f"rank {rank} to complete step {step}", reached)
+
+    def strike(self, victim: Member, number: int = signal.SIGKILL) -> None:
+        """Returns once the generation is over."""
+        generation = journal.read_head(self.run).record.generation
+        victim.signal(number)
+        self.wait("a restart", lambda: journal.read_head(self.run).record.generation > generation)
+
+    def stall_save(self, rank: int) -> Path:
+        """Freezes the rank's writer. Returns the folder of a save that lacks just its shard."""
+
+        def frozen() -> bool:
+            if (writer := self.family.find("writer", rank=rank)) is None:
+                return False
+            writer.signal(signal.SIGSTOP)
+            if self._uncommitted():  # it may have written already
+                writer.signal(signal.SIGCONT)
+                return False
+            return True
+
+        def begun() -> Path | None:
+            others = sum(member.role == "rank" for member in self.family.members()) - 1
+            folders = self._uncommitted()
+            return next((f for f in folders if len([*f.glob("*/*.safetensors")]) >= others), None)
+
+        self.wait(f"the writer of rank {rank} to be idle", frozen)
+        return self.wait("a save to begin", begun)
+
+    def _uncommitted(self) -> list[Path]:
+        record = journal.read_head(self.run).record
+        newest = record.live[-1].name if record.live else ""
+        folders = (self.run / "checkpoints").glob(f"g{record.generation:06d}-*")
+        return [f for f in folders if manifest.NAME.fullmatch(f.name) and f.name > newest]
+
+
+class Supervised(Watched):
+    """`keepstep run` as a child of this process. Nothing of it outlives the with block."""
+
+    def __init__(
+        self,
+        run: Path,
+        options: Sequence[object],
+        command: Sequence[object],
+        env: Mapping[str, str] | None = None,
+        patience_s: float = 90.0,
+    ) -> None:
+        super().__init__(run, patience_s)
+        run.mkdir(parents=True, exist_ok=True)
+        self._log = run / f"local-{len([*run.glob('local-*.out')]) + 1}.out"
+        argv = [sys.executable, "-P", "-m", "keepstep", "run", "--dir", run, *options]
+        with self._log.open("ab") as output:
+            self.process = subprocess.Popen(
+                [str(word) for word in (*argv, "--", *command)],
+                env={**os.environ, **self.family.env, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def over(self) -> bool:
+        return self.process.poll() is not None
+
+    def output(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def finish(self) -> int:
+        self.wait("the end", lambda: self.over)
+        return self.process.returncode
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.family.kill_all()

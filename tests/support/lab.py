@@ -1,0 +1,135 @@
+"""The test cluster, and jobs on it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from keepstep.drill.watched import Watched
+from keepstep.jobs import processes
+
+PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "ip", "nsenter")
+
+
+def missing():
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    return ", ".join(name for name in PROGRAMS if not shutil.which(name, path=path))
+
+
+def until(what, found, patience_s=120):
+    deadline = time.monotonic() + patience_s
+    while not (result := found()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.1)
+    return result
+
+
+class Lab:
+    def __init__(self, folder, **settings):
+        self.folder, self.home = folder, folder
+        self._script, self._dir = processes.script("keepstep-lab"), folder / "lab"
+        self._env = {f"KEEPSTEP_LAB_{name.upper()}": str(value) for name, value in settings.items()}
+        self._harmed = False
+
+    def up(self):
+        self._control("up")
+        try:
+            self.run(sys.executable, "-c", "import keepstep")
+        except AssertionError:  # this Python is in a home that other users cannot enter
+            self._env["KEEPSTEP_LAB_USER"] = "root"
+
+    def down(self):
+        subprocess.run([self._script, "down", self._dir], capture_output=True)
+
+    def reset(self):
+        if self._harmed:  # quicker and surer than waiting for Slurm to mend the nodes
+            self.down()
+            shutil.rmtree(self._dir)
+            self.up()
+            self._harmed = False
+        self.home = Path(tempfile.mkdtemp(dir=self.folder))
+        self.home.chmod(0o777)
+
+    def cancel_all(self):
+        if not self._harmed and (jobs := self.run("squeue", "-h", "-o", "%i").split()):
+            self.run("scancel", *jobs, user="root", check=False)
+            until("an empty queue", lambda: not self.run("squeue", "-h"))
+
+    def node(self, action, node):
+        """kill, crash, freeze, thaw or revive."""
+        self._harmed = True
+        self._control(f"{action}-node", node)
+
+    def call(self, *argv, env=None, user=None):
+        """Runs a command on the login host, in `home`."""
+        chosen = {**self._env, **(env or {}), **({"KEEPSTEP_LAB_USER": user} if user else {})}
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        return subprocess.run(
+            [str(word) for word in (self._script, "exec", self._dir, *argv)],
+            env={**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": "1", **chosen},
+            cwd=self.home,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+
+    def run(self, *argv, check=True, **how):
+        done = self.call(*argv, **how)
+        assert done.returncode == 0 or not check, f"{argv}: {done.stdout}{done.stderr}"
+        return done.stdout.strip()
+
+    def submit(self, name, options, command, site="lab", env=None):
+        job = Job(self, self.home / name)
+        argv = ["keepstep", "submit", "--site", site, "--dir", job.run, *options, "--", *command]
+        job.id = self.run(*argv, env={**job.family.env, **(env or {})})
+        return job
+
+    def sbatch(self, name, script, *options):
+        job, path = Job(self, self.home / name), self.home / f"{name}.sbatch"
+        path.write_text(script)
+        job.id = self.run("sbatch", "--parsable", *options, path, env=job.family.env)
+        return job
+
+    def _control(self, action, *rest):
+        done = subprocess.run(
+            [self._script, action, self._dir, *rest],
+            env={**os.environ, **self._env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+
+
+class Job(Watched):
+    def __init__(self, lab, run):
+        super().__init__(run, patience_s=240)
+        self._lab, self.id, self._asked_at, self._over = lab, None, 0.0, False
+
+    @property
+    def over(self):
+        if time.monotonic() > self._asked_at + 1:
+            self._over = not self._lab.run("squeue", "-h")
+            self._asked_at = time.monotonic()
+        return self._over
+
+    def output(self):
+        own = sorted(self._lab.home.glob("slurm-*.out"))
+        return super().output() + "".join(path.read_text(errors="replace") for path in own)
+
+    def finish(self):
+        """The state of each attempt, once the queue is empty and sacct has caught up."""
+        self.wait("the end", lambda: self.over)
+        settled = {"RUNNING", "PENDING"}.isdisjoint
+        return until("sacct", lambda: settled(states := self.column("State")) and states)
+
+    def column(self, name):
+        said = self._lab.run("sacct", "-nPDX", "-j", self.id, "-o", name)
+        return [line.partition(" by ")[0] for line in said.splitlines()]
+
+    def nodes(self):
+        hosts = self._lab.run("squeue", "-h", "-j", self.id, "-o", "%N")
+        return self._lab.run("scontrol", "show", "hostnames", hosts).split()

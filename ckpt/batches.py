@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from keepstep.ckpt.narration import warn
-from keepstep.ckpt.stateful import Generator, GlobalRandom, Stateful, has_state_dict, loader_parts
+from keepstep.ckpt.stateful import (
+    Carry,
+    Generator,
+    GlobalRandom,
+    Opaque,
+    Stateful,
+    has_state_dict,
+    loader_parts,
+)
 from keepstep.errors import InputError, MismatchError
 
 END: Any = object()
@@ -24,6 +32,7 @@ class Positions:
         self._holds_state = False
         self._iterated = False
         self._iterator: Iterator[Any] | None = None
+        self._last: Any = END
 
     def state_dict(self) -> list[dict[str, Any]]:
         if self._loader is not None:
@@ -37,6 +46,13 @@ class Positions:
     def load_state_dict(self, places: list[dict[str, Any]]) -> None:
         self._places = places
 
+    def forget_the_rank(self) -> None:
+        """Keeps what holds for any number of ranks: the epoch, and how much of it is over."""
+        self._places = [
+            {"epoch": place["epoch"], "taken": 0, "began": None, "over": _over(place)}
+            for place in self._places
+        ]
+
     @property
     def epoch(self) -> int | None:
         return self._places[self._number]["epoch"] if self._number >= 0 else None
@@ -49,6 +65,14 @@ class Positions:
         shared = [stateful for stateful in known if isinstance(stateful, Generator)]
         return self._batches(place, epochs, shared, phase)
 
+    def settle(self, *, used: bool) -> None:
+        """An unused batch will come again, unless the loader has counted it in its own state."""
+        last, self._last = self._last, END
+        if not used and last is not END and not has_state_dict(self._loader):
+            assert self._iterator is not None
+            self._places[self._number]["taken"] -= 1
+            self._iterator = itertools.chain([last], self._iterator)
+
     def _batches(
         self, place: dict[str, Any], epochs: int | None, shared: list[Generator], phase: Phase
     ) -> Iterator[Any]:
@@ -58,6 +82,7 @@ class Positions:
                 self._iterator = self._begin(place, shared, phase)
             while (batch := next(self._iterator, END)) is not END:
                 place["taken"] += 1
+                self._last = batch
                 yield batch
             if fresh and place["taken"] == 0:
                 raise InputError(
@@ -82,6 +107,10 @@ class Positions:
             if self._number == len(self._places):
                 self._places.append({"epoch": 0, "taken": 0, "began": None})
             place = self._places[self._number]
+            place["length"] = _length(loader)
+            taken, length = place.pop("over", (0, 1))
+            if taken and place["length"] and not has_state_dict(loader):
+                place["taken"] = taken * place["length"] // length
             for generator, state in zip(self._own, place.get("generators", ()), strict=False):
                 generator.load(state)
         return self._places[self._number]
@@ -125,6 +154,30 @@ class Positions:
                 f"and the loader now ends after {skipped:,}"
             )
         return iterator
+
+
+class Places(Opaque):
+    """`Positions`, as a part of the state."""
+
+    def carry(self, part: str) -> Carry:
+        return Carry.ALWAYS
+
+    def resharded(self) -> None:
+        self.value.forget_the_rank()
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _over(place: dict[str, Any]) -> tuple[int, int]:
+    """So many batches, of so many."""
+    known = (place["taken"], place["length"]) if place.get("length") else (0, 1)
+    over: tuple[int, int] = place.get("over", known)
+    return over
 
 
 def _remember(generators: list[Generator]) -> list[Any]:

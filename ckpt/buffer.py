@@ -12,11 +12,12 @@ import msgspec
 import numpy as np
 import xxhash
 
-from keepstep.ckpt import arrays, copier, likeness, pieces, shard
+from keepstep.ckpt import arrays, copier, pieces, shard
 from keepstep.ckpt.arrays import Array, Bytes
 from keepstep.ckpt.copier import Copy
-from keepstep.ckpt.shard import Layout, Scope
+from keepstep.ckpt.shard import Layout, Scope, Spec
 from keepstep.ckpt.tree import Capture
+from keepstep.rules.save import PIECE
 
 if TYPE_CHECKING:
     from keepstep.ckpt.devices import Pinned
@@ -71,12 +72,17 @@ class Buffer:
         return copier.plan(copies, stored, self._bytes, pinned, threads)
 
     def own_digests(self) -> Iterator[tuple[str, int]]:
-        """Of each per-rank array."""
+        """Of each per-rank array, and of each piece that other meshes have one like."""
         assert self.layout is not None
         data = self._bytes.data
         for copy in self._copies:
-            if not likeness.is_shared(self.layout[copy.name]):
-                yield copy.name, xxhash.xxh3_64_intdigest(data[copy.at : copy.at + copy.size_bytes])
+            spec, name = self.layout[copy.name], copy.name
+            assert isinstance(spec, Spec)
+            if spec.group is not None:
+                name = f"{name}{PIECE}{spec.box.offset}+{copy.source_at}"
+            elif spec.scope is not Scope.RANK:
+                continue
+            yield name, xxhash.xxh3_64_intdigest(data[copy.at : copy.at + copy.size_bytes])
 
     def header_xxh3(self) -> str:
         return xxhash.xxh3_64_hexdigest(self._bytes[: self.header_bytes].data)

@@ -17,7 +17,7 @@ import numpy as np
 from keepstep.ckpt import durable, shard
 from keepstep.ckpt.catalog import Entry
 from keepstep.ckpt.reader import Reader, Span
-from keepstep.ckpt.shard import TIED, Box, Layout, Scope, Shape, Spec
+from keepstep.ckpt.shard import TIED, Box, Layout, Shape, Spec
 from keepstep.errors import DamagedError, InputError
 
 _WINDOW_CHUNKS = 4
@@ -138,10 +138,8 @@ def _lay_out(
 def _pieces(reader: Reader, source: int, rank: int, targets: dict[str, _Target]) -> list[_Piece]:
     header, pieces = reader.read_header(source), []
     for name, entry in header.entries.items():
-        target, spec = targets.get(name), header.index.layout.get(name)
-        if target is None or not isinstance(spec, Spec):
-            continue
-        if source != rank and Scope.RANK in (spec.scope, target.spec.scope):
+        target = targets.get(name)
+        if target is None or not header.has_piece(name, target.spec, own=source == rank):
             continue
         box = header.box(name, target.spec, reader.folder)
         at, end = entry.data_offsets

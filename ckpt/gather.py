@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from keepstep.ckpt import arrays, shard
 from keepstep.ckpt.arrays import Array, Slices
 from keepstep.ckpt.reader import Reader, Span
-from keepstep.ckpt.shard import Box, Scope, Spec
+from keepstep.ckpt.shard import Box
 from keepstep.errors import DamagedError
 
 _STAGING_BYTES = 64 << 20
@@ -29,49 +29,48 @@ class _Staged:
     target: Slices
 
 
-def gather(reader: Reader, targets: Mapping[str, Array], own: int, sources: Sequence[int]) -> Any:
-    """Per-rank arrays come from shard `own`, and the others from it and from `sources`.
+def read_skeleton(reader: Reader, rank: int) -> Any:
+    at, end = reader.header(rank).entries[shard.STATE].data_offsets
+    text = np.empty(end - at, np.uint8)
+    reader.read([Span(rank, at, end - at, text.ctypes.data)])
+    return json.loads(text.tobytes())
 
-    Returns the skeleton of shard `own`.
-    """
-    at, end = reader.header(own).entries[shard.STATE].data_offsets
-    skeleton = np.empty(end - at, np.uint8)
-    spans = [Span(own, at, end - at, skeleton.ctypes.data)]
-    staged: list[_Staged] = []
-    found = dict.fromkeys(targets, 0)
-    for rank in (own, *sources):
-        header = reader.header(rank)
-        layout, offsets = header.index.layout, header.index.offsets
+
+def gather(reader: Reader, targets: Mapping[str, Array], own: int) -> None:
+    """Per-rank arrays come from shard `own`. It opens other shards only while it lacks bytes."""
+    spans, staged = list[Span](), list[_Staged]()
+    lacking = {name: size for name, array in targets.items() if (size := array.spec.size_bytes)}
+    index = reader.header(own).index
+    for rank in _search_order(own, index.sources, reader.manifest.world_size):
+        if not lacking:
+            break
+        header = reader.header(rank) if rank == own else reader.read_header(rank)
         for name, entry in header.entries.items():
-            array, spec = targets.get(name), layout.get(name)
-            if array is None or not isinstance(spec, Spec):
+            saved = index.layout.get(name)
+            if name not in lacking or not header.has_piece(name, saved, own=rank == own):
                 continue
-            if spec.scope is Scope.RANK and rank != own:
-                continue
-            at, end = entry.data_offsets
-            piece_shape, wanted = entry.shape[: len(spec.shape)], array.spec
-            if (spec.dtype, spec.itemsize, spec.shape, end - at) != (
-                wanted.dtype,
-                wanted.itemsize,
-                wanted.shape,
-                math.prod(piece_shape) * spec.itemsize,
-            ):
-                raise DamagedError(f"{reader.folder}: its shards disagree about {name}")
-            if array.address and wanted.part is None and piece_shape == wanted.shape:
+            array, (at, end) = targets[name], entry.data_offsets
+            as_saved = rank == own and array.spec == saved and end - at == array.spec.size_bytes
+            if as_saved and array.address:
                 spans.append(Span(rank, at, end - at, array.address))
-                found[name] += end - at
+                del lacking[name]
             elif end > at:
-                piece = Box(offsets.get(name, (0,) * len(piece_shape)), piece_shape)
-                found[name] += _plan(array, piece, rank, at, spans, staged)
-    for name, array in targets.items():
-        if found[name] != array.spec.size_bytes:
-            raise DamagedError(
-                f"{reader.folder}: its shards hold {found[name]:,} bytes of {name}, "
-                f"which has {array.spec.size_bytes:,}"
-            )
+                piece = header.box(name, array.spec, reader.folder)
+                lacking[name] -= _plan(array, piece, rank, at, spans, staged)
+                if not lacking[name]:
+                    del lacking[name]
+    if lacking:
+        raise DamagedError(f"{reader.folder}: its shards do not add up to {next(iter(lacking))}")
     reader.read(spans)
     _read_staged(reader, staged)
-    return json.loads(skeleton.tobytes())
+
+
+def _search_order(own: int, sources: Sequence[int], world_size: int) -> Iterator[int]:
+    """Unless the state is spread in a new way, the first two kinds hold all of it."""
+    yield own
+    yield from sources
+    others = set(range(world_size)) - {own, *sources}
+    yield from sorted(others, key=lambda rank: (abs(rank - own), -rank))
 
 
 def _plan(
@@ -79,6 +78,9 @@ def _plan(
 ) -> int:
     """Returns how many of the array's bytes this piece gives."""
     box, itemsize = array.spec.box, array.spec.itemsize
+    if not box.shape and array.address:
+        spans.append(Span(rank, at, itemsize, array.address))
+        return itemsize
     if not box.shape:
         staged.append(_Staged(array, rank, at, (itemsize,), (), ()))
         return itemsize

@@ -15,7 +15,11 @@ from keepstep.ckpt.tree import MAPPINGS, SEQUENCES, key_text
 
 
 def plain_digests(skeleton: dict[str, Any], layout: Layout) -> dict[str, int]:
-    digests: dict[str, int] = {}
+    digests = {
+        name: xxhash.xxh3_64_intdigest(f"{held.dtype}{held.shape}".encode())
+        for name, held in layout.items()
+        if isinstance(held, Spec) and (held.scope is Scope.RANK or held.group is not None)
+    }
     waiting = [(key_text(name), node) for name, node in skeleton.items()]
     while waiting:
         name, node = waiting.pop()
@@ -33,6 +37,8 @@ def parts(name: str, node: Any, layout: Layout) -> list[tuple[str, Any]] | None:
     """A container's items, by name. None for what carries over whole or not at all."""
     if type(node) is not list:
         return None
+    if node[0] == "object":
+        return [(node[1], node[2]), (f"{node[1]}.#extra", node[3])]
     if node[0] in MAPPINGS:
         pairs = zip(node[1], node[2], strict=True)
         return [(f"{name}.{key_text(key)}", item) for key, item in pairs]

@@ -1,23 +1,26 @@
 """One rank's restore: check that the checkpoint fits, read it verified, and only then apply it."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from keepstep.ckpt import arrays, manifest
+from keepstep.ckpt import arrays, manifest, reshard
 from keepstep.ckpt.arrays import Array
-from keepstep.ckpt.gather import gather
-from keepstep.ckpt.narration import warn
+from keepstep.ckpt.gather import gather, read_skeleton
+from keepstep.ckpt.listing import listing
 from keepstep.ckpt.reader import Reader
 from keepstep.ckpt.rebuild import Rebuild
 from keepstep.ckpt.settings import Labels
 from keepstep.ckpt.shard import OWN_PREFIX, Index, Layout, Spec
 from keepstep.ckpt.tree import Capture, State
 from keepstep.errors import MismatchError
+from keepstep.units import count
 from keepstep.wire.messages import Checkpoint
 
-_NAMED_DIFFERENCES = 5
+_TO_RESHARD = "To resume anyway, pass --reshard or reshard=True"
+_NOT_EXACT = "The run goes on validly, but not bit for bit as it would have."
 
 
 class Loaded:
@@ -31,42 +34,82 @@ class Loaded:
         self, run: Path, checkpoint: Checkpoint, state: State, labels: Labels, rank: int, size: int
     ) -> None:
         self._state, self._live = state, Capture(state, saving=False)
+        self._carried: reshard.Carried | None = None
         with Reader(manifest.folder(run, checkpoint.name), checkpoint.manifest_xxh3) as reader:
-            where = f"checkpoint {reader.folder}"
-            if (saved_size := reader.manifest.world_size) != size:
+            saved, where = reader.manifest, f"checkpoint {reader.folder}"
+            if saved.world_size != size and not labels.reshard:
                 raise MismatchError(
-                    f"{where} has world size {saved_size}, and this run has world size {size}"
+                    f"{where} has world size {saved.world_size}, and this run has world size "
+                    f"{size}. {_TO_RESHARD}"
                 )
-            _check_code(reader.manifest.contents.code_version, labels, where, rank)
-            index = reader.header(rank).index
-            if differences := _differences(index, self._live.layout, state.began):
-                more = len(differences) - _NAMED_DIFFERENCES
-                listed = "; ".join(differences[:_NAMED_DIFFERENCES])
-                listed += f"; and {more:,} more" if more > 0 else ""
-                raise MismatchError(f"{where} has another layout on rank {rank}: {listed}")
-            self._arrays = _targets(index.layout, self._live)
-            self._skeleton = gather(reader, self._arrays, rank, index.sources)
+            self._notes = _check_code(saved.contents.code_version, labels, where)
+            own = reshard.home(rank, size, saved.world_size)
+            index, self._skeleton = reader.header(own).index, read_skeleton(reader, own)
+            layout, uneven = index.layout, saved.shards[0].uneven
+            if saved.world_size != size:
+                compared = uneven if saved.world_size > 1 else None
+                self._carried = carried = reshard.Carried(
+                    self._skeleton, layout, compared, state, self._live, where
+                )
+                self._skeleton, layout = carried.skeleton, carried.arrays
+                self._notes.append(
+                    f"resharded step {saved.step} from {count(saved.world_size, 'rank')} to "
+                    f"{size}. {_NOT_EXACT}{carried.account()}"
+                )
+            self._check_layout(index, uneven, labels, f"{where} has another layout on rank {rank}")
+            self._arrays = _targets(layout, self._live)
+            gather(reader, self._arrays, own)
 
-    def apply(self) -> None:
+    def apply(self) -> list[str]:
+        """Returns what the user should be warned of."""
         rebuild = Rebuild(self._state, self._live, self._arrays)
         for name in self._state.entries:
             if name in self._skeleton:
                 rebuild.entry(name, self._skeleton[name])
+        for stateful in self._live.objects.values() if self._carried else ():
+            stateful.resharded()
+        return self._notes
+
+    def _check_layout(self, index: Index, uneven: Iterable[str], labels: Labels, head: str) -> None:
+        found = _differences(index, self._live.layout, self._state.began)
+        if found:  # an optimizer's state comes with its first step, which may precede `attach`
+            late = _templates(self._live)
+            found = [d for d in found if (d.was and d.now) or d.name.rpartition(".")[0] not in late]
+        if carried := self._carried:
+            found = [difference for difference in found if not carried.leaves(difference.name)]
+        if not found:
+            return
+        # Ranks that held different values under one name cannot be made to share it.
+        apart = set() if carried else set(uneven)
+        grave = [d for d in found if d.name in apart or not _alike(d.was, d.now)]
+        if grave or not labels.reshard:
+            named = listing([str(difference) for difference in grave or found], separator="; ")
+            raise MismatchError(f"{head}: {named}" + ("" if grave else f". {_TO_RESHARD}"))
+        if not carried:
+            self._notes.append(f"resharded {listing([d.name for d in found])}. {_NOT_EXACT}")
 
 
-def _check_code(saved: str | None, labels: Labels, where: str, rank: int) -> None:
+class _Difference(NamedTuple):
+    name: str
+    was: Spec | str | None
+    now: Spec | str | None
+
+    def __str__(self) -> str:
+        return f"{self.name} was {self.was or 'absent'} and is now {self.now or 'absent'}"
+
+
+def _check_code(saved: str | None, labels: Labels, where: str) -> list[str]:
     if saved == labels.code_version:
-        return
+        return []
     change = f"{where} has code version {saved!r}, and this run has {labels.code_version!r}"
     if not labels.allow_code_change:
         raise MismatchError(
             f"{change}. To resume anyway, pass --allow-code-change or allow_code_change=True"
         )
-    if rank == 0:
-        warn(f"{change}; resuming, as allowed")
+    return [f"{change}; resuming, as allowed"]
 
 
-def _differences(index: Index, live: Layout, began: Layout) -> list[str]:
+def _differences(index: Index, live: Layout, began: Layout) -> list[_Difference]:
     """State may grow, as an optimizer's does. What was there at `attach` must not have changed."""
     saved, found = index.layout, []
     for name in {**saved, **live, **index.began}:
@@ -75,9 +118,15 @@ def _differences(index: Index, live: Layout, began: Layout) -> list[str]:
             continue
         first = index.began.get(name, then)
         if not _same(began.get(name), first):
-            was, is_ = first or then or "absent", began.get(name) or now or "absent"
-            found.append(f"{name} was {was} and is now {is_}")
+            found.append(_Difference(name, first or then, began.get(name) or now))
     return found
+
+
+def _alike(one: Spec | str | None, other: Spec | str | None) -> bool:
+    """The same array, however it is spread."""
+    if not (isinstance(one, Spec) and isinstance(other, Spec)):
+        return False
+    return one.is_like(other) and (one.library == "numpy") == (other.library == "numpy")
 
 
 def _same(one: Spec | str | None, other: Spec | str | None) -> bool:
@@ -105,17 +154,21 @@ def _targets(saved: Layout, live: Capture) -> dict[str, Array]:
             targets[name] = array
             continue
         if templates is None:
-            templates = {
-                f"{owner}.{start}": like
-                for owner, stateful in live.objects.items()
-                for start, like in stateful.templates().items()
-            }
+            templates = _templates(live)
         like = array.value if array else templates.get(name.rpartition(".")[0])
         targets[name] = arrays.allocate(spec, name, like)
     return targets
 
 
+def _templates(live: Capture) -> dict[str, Any]:
+    return {
+        f"{owner}.{start}": like
+        for owner, stateful in live.objects.items()
+        for start, like in stateful.templates().items()
+    }
+
+
 def _fits(array: Array, spec: Spec, live: Capture) -> bool:
     # An object gets NumPy arrays of its own, since its `load_state_dict` may clear the old ones.
     in_reach = spec.library != "numpy" or array.identity in live.held
-    return in_reach and array.writable and (array.spec == spec or _same(array.spec, spec))
+    return in_reach and array.writable and (array.spec == spec or _alike(array.spec, spec))

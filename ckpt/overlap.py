@@ -21,10 +21,10 @@ from keepstep.ckpt import arrays, tensors, torch_private
 from keepstep.ckpt.arrays import Array
 from keepstep.ckpt.buffer import Buffer
 from keepstep.ckpt.copier import Copy
+from keepstep.ckpt.listing import listing
 from keepstep.ckpt.tree import Capture
 
 _WORDS = 16  # sampled from each tensor, since a change through `.data` is not counted
-_NAMED = 3
 
 
 class Overlap:
@@ -81,9 +81,8 @@ class Overlap:
         if not (changed := copy.judge()):
             return copy.error, copy.waited_s
         self._restless.update(changed)
-        more = f" and {len(changed) - _NAMED:,} more" if len(changed) > _NAMED else ""
         reason = (
-            f"{', '.join(changed[:_NAMED])}{more} changed outside an optimizer's step, under the "
+            f"{listing(changed)} changed outside an optimizer's step, under the "
             "overlapped copy, so this save is void. Later saves will copy that at once"
         )
         return reason, copy.waited_s

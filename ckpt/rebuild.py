@@ -10,6 +10,8 @@ from keepstep.ckpt.arrays import Array
 from keepstep.ckpt.tree import FACTORIES, MAPPINGS, SEQUENCES, Capture, State
 from keepstep.errors import KeepstepError, MismatchError
 
+AS_IT_IS = "as it is"  # the tag of a node that holds a live value. It is never on disk
+
 
 class Rebuild:
     def __init__(self, state: State, live: Capture, arrays: dict[str, Array]) -> None:
@@ -39,7 +41,7 @@ class Rebuild:
             return self._sequence(node, live)
         if tag == "object":
             return self._object(*node[1:])
-        return plain.decode(node)
+        return node[1] if tag == AS_IT_IS else plain.decode(node)
 
     def _array(self, value: Any, live: Any) -> Any:
         if live is None or live is value or type(live) is np.ndarray:

@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from keepstep.ckpt import process, settings
-from keepstep.ckpt.batches import END, Positions
+from keepstep.ckpt.batches import END, Places, Positions
 from keepstep.ckpt.narration import warn
 from keepstep.ckpt.session import Session, refusing_bad_arguments
 from keepstep.ckpt.settings import Settings
@@ -58,7 +58,9 @@ def attach(
                 "or start the command with `keepstep run --dir RUN -- ...`"
             )
         positions = Positions()
-        held = State(state, replicated, own={"batches": positions}, find_replicas=find_replicas)
+        held = State(
+            state, replicated, own={"batches": Places(positions)}, find_replicas=find_replicas
+        )
         labels = settings.labels(code_version, lineage, allow_code_change, reshard)
         policy = settings.policy(
             keep=keep,
@@ -228,7 +230,7 @@ class Run:
     ) -> None:
         try:
             if error is None and self._stop is None:
-                if self._in_step and self._witness.updated():
+                if self._broken_step_counts():
                     self._session.meter.step_done()
                 self._session.leave(self.step)
         except BaseException as failure:
@@ -265,13 +267,19 @@ class Run:
         self._in_step = True
         yield item
         self._in_step = False
+        self._positions.settle(used=True)
         self.step_done()
 
     def _close_broken_step(self) -> None:
         """A second loop may follow one that was left by `break`."""
-        broken, self._in_step = self._in_step, False
-        if broken and self._witness.updated():
+        if self._broken_step_counts():
             self.step_done()
+
+    def _broken_step_counts(self) -> bool:
+        broken, self._in_step = self._in_step, False
+        counts = broken and self._witness.updated()
+        self._positions.settle(used=counts)
+        return counts
 
     def _save(self, step: int) -> None:
         session = self._session

@@ -87,7 +87,9 @@ class Session:
         if order.step is not None:
             assert loaded is not None
             with self._refusing():
-                loaded.apply()
+                notes = loaded.apply()
+            for note in notes if self.world.rank == 0 else ():
+                warn(note)
         self.best_step, grants = order.best_step, link.grants
         link.send(wire.Ready(*self.me))
         link.wait(lambda: link.grants > grants)

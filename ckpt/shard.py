@@ -54,6 +54,8 @@ class Spec(msgspec.Struct, frozen=True, array_like=True, gc=False):
     scope: Scope
     library: str  # numpy, torch or cuda
     part: Box | None = None  # all of it
+    # For a mesh of only some ranks, its first. Another mesh may use the name for other data.
+    group: int | None = None
 
     @property
     def box(self) -> Box:
@@ -71,7 +73,7 @@ class Spec(msgspec.Struct, frozen=True, array_like=True, gc=False):
         text = f"{self.scope} {self.dtype}{list(self.shape)}"
         if self.part:
             text += f" (part {list(self.part.shape)} at {list(self.part.offset)})"
-        return text
+        return text if self.group is None else f"{text} on the mesh of rank {self.group}"
 
 
 # An array, or a word on anything else that a restore relies on, such as "AdamW" or "tied to x".
@@ -95,6 +97,13 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
 class Header(msgspec.Struct, frozen=True):
     index: Index
     entries: dict[str, Entry]
+
+    def has_piece(self, name: str, wanted: Spec | str | None, *, own: bool) -> bool:
+        """Whether the entry belongs to `wanted`, an array in the layout of the reader's own shard."""
+        spec = self.index.layout.get(name)
+        if not (isinstance(spec, Spec) and isinstance(wanted, Spec)):
+            return False
+        return own or (Scope.RANK not in (spec.scope, wanted.scope) and spec.group == wanted.group)
 
     def box(self, name: str, wanted: Spec, folder: Path) -> Box:
         """Which part of the array `wanted` this shard's piece is."""

@@ -2,9 +2,19 @@
 
 import random
 import sys
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
+
+
+class Carry(Enum):
+    """Whether a rank's own state goes to another number of ranks."""
+
+    IF_EQUAL = auto()  # on all the old ranks
+    MUST = auto()  # the same, but without it there is no run to continue
+    ALWAYS = auto()  # any old rank's will do
+    NEVER = auto()
 
 
 class Replicated:
@@ -36,6 +46,12 @@ class Stateful:
     def templates(self) -> dict[str, Any]:
         """For tensors that it makes late: what to shard them like, by the start of their names."""
         return {}
+
+    def carry(self, part: str) -> Carry:
+        return Carry.IF_EQUAL
+
+    def resharded(self) -> None:
+        """It has just loaded the state of a run with another number of ranks."""
 
 
 class Generator(Stateful):
@@ -123,6 +139,9 @@ class Loader(Stateful):
 
     label = "a data loader"
     opaque = True
+
+    def carry(self, part: str) -> Carry:
+        return Carry.NEVER  # its place is within one rank's share of the data
 
     def extra(self) -> Any:
         return [getattr(part, "epoch", None) for part in loader_parts(self.value)]

@@ -14,22 +14,26 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = {str(d)[6:]: d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
+_Placement = tuple[Box | None, tuple[int, ...] | None, int | None]  # the part, peers and group
+_UNPLACED = (None, None, None)
+
 
 def is_dtensor(value: object) -> bool:
-    return any(kind.__name__ == "DTensor" for kind in type(value).__mro__)
+    own = type(value)
+    return own not in _PLAIN and any(kind.__name__ == "DTensor" for kind in own.__mro__)
 
 
 def local_part(value: torch.Tensor) -> torch.Tensor:
-    plain = type(value) in _PLAIN or not is_dtensor(value)
-    return value if plain else torch_private.local_tensor(value)
+    return torch_private.local_tensor(value) if is_dtensor(value) else value
 
 
 def from_tensor(value: Any, scope: Scope, name: str) -> Array:
-    local, part, peers = value, None, None
+    local, part, peers, group = value, None, None, None
     if type(value) not in _PLAIN:
         if is_dtensor(value):
             local = torch_private.local_tensor(value)
-            scope, part, peers = _placement(value, local)
+            part, peers, group = _placement(value, local)
+            scope = Scope.SHARDED if part else Scope.RANK
         if not torch_private.holds_plain_data(local):
             raise StateError(f"{name} is a {type(local).__name__}, which cannot be saved")
     on_host = local.is_cpu
@@ -37,7 +41,7 @@ def from_tensor(value: Any, scope: Scope, name: str) -> Array:
         raise StateError(f"{name} is a sparse, quantized, nested or meta tensor; save a dense one")
     shape = tuple(value.shape if part else local.shape)
     library = "torch" if on_host else local.device.type
-    spec = Spec(_NAMES[local.dtype], local.itemsize, shape, scope, library, part)
+    spec = Spec(_NAMES[local.dtype], local.itemsize, shape, scope, library, part, group)
     start, strides = local.data_ptr(), local.stride()
     in_order = local.is_contiguous()
     as_stored = not (local.is_conj() or local.is_neg())
@@ -50,13 +54,16 @@ def allocate(spec: Spec, name: str, like: Any) -> Array:
     dtype = parse_dtype(spec.dtype)
     if is_dtensor(like) and spec.shape in (like.shape, torch_private.local_tensor(like).shape):
         return from_tensor(torch.empty_like(like, dtype=dtype), spec.scope, name)
-    if spec.scope is Scope.SHARDED:
+    if spec.scope is Scope.SHARDED and getattr(like, "shape", None) != spec.shape:
         raise MismatchError(
             f"the checkpoint holds the DTensor {name}, and nothing shows how to shard it now. "
             "Create it before the restore"
         )
     device = "cpu" if spec.library == "torch" else spec.library
-    return from_tensor(torch.empty(spec.shape, dtype=dtype, device=device), spec.scope, name)
+    if device == "cuda" and not torch.cuda.is_available():
+        device = "cpu"
+    scope = Scope.RANK if spec.scope is Scope.SHARDED else spec.scope
+    return from_tensor(torch.empty(spec.shape, dtype=dtype, device=device), scope, name)
 
 
 def parse_dtype(name: str) -> torch.dtype:
@@ -79,23 +86,21 @@ def _view(data: Bytes, like: torch.Tensor) -> torch.Tensor:
     return torch.frombuffer(data, dtype=like.dtype).view(like.shape)
 
 
-def _placement(value: Any, local: torch.Tensor) -> tuple[Scope, Box | None, tuple[int, ...] | None]:
-    mesh, placements = value.device_mesh, tuple(value.placements)
-    simple = all(p.is_replicate() or hasattr(p, "dim") for p in placements)
-    # On a part of the world, as in one pipeline stage, other ranks use this name for other data.
-    if not simple or mesh.size() != torch.distributed.get_world_size():
-        return Scope.RANK, None, None
-    box, peers = _box_and_peers(mesh, placements, value.shape)
-    if box is None or box.shape != tuple(local.shape):
-        return Scope.RANK, None, None
-    return Scope.SHARDED, box, peers
+def spans_world(dtensor: Any) -> bool:
+    return bool(dtensor.device_mesh.size() == torch.distributed.get_world_size())
+
+
+def _placement(value: Any, local: torch.Tensor) -> _Placement:
+    found = _place(value.device_mesh, tuple(value.placements), value.shape)
+    return found if found[0] and found[0].shape == local.shape else _UNPLACED
 
 
 @functools.lru_cache(4096)
-def _box_and_peers(
-    mesh: Any, placements: tuple[Any, ...], shape: torch.Size
-) -> tuple[Box | None, tuple[int, ...]]:
+def _place(mesh: Any, placements: tuple[Any, ...], shape: torch.Size) -> _Placement:
     here = mesh.get_coordinate()
+    if here is None or not all(p.is_replicate() or hasattr(p, "dim") for p in placements):
+        return _UNPLACED
     where = tuple(slice(None) if p.is_replicate() else here[i] for i, p in enumerate(placements))
     peers = tuple(sorted(mesh.mesh[where].flatten().tolist()))
-    return torch_private.local_box(mesh, placements, shape), peers
+    group = None if mesh.size() == torch.distributed.get_world_size() else int(mesh.mesh.min())
+    return torch_private.local_box(mesh, placements, shape), peers, group

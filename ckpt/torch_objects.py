@@ -1,5 +1,6 @@
 """What modules, optimizers and loaders need beyond their `state_dict` to resume exactly."""
 
+import contextlib
 import gc
 from collections import OrderedDict
 from typing import Any
@@ -11,8 +12,8 @@ from keepstep.ckpt import torch_private
 from keepstep.ckpt.ddp_timer import DdpTimer
 from keepstep.ckpt.meter import Meter
 from keepstep.ckpt.narration import warn
-from keepstep.ckpt.stateful import Loader, Replicated, Stateful, has_state_dict
-from keepstep.ckpt.tensors import is_dtensor
+from keepstep.ckpt.stateful import Carry, Loader, Replicated, Stateful, has_state_dict
+from keepstep.ckpt.tensors import is_dtensor, spans_world
 from keepstep.errors import StateError
 
 
@@ -87,6 +88,13 @@ class _Module(Stateful):
     def state(self) -> Any:
         return self._inner.state_dict()
 
+    def carry(self, part: str) -> Carry:
+        # DDP itself gives every rank one rank's buffers, in each forward pass.
+        with contextlib.suppress(AttributeError):
+            self._inner.get_buffer(part)
+            return Carry.ALWAYS
+        return Carry.IF_EQUAL if "_extra_state" in part else Carry.MUST
+
     def extra(self) -> Any:
         self._orders = [
             order or _bucket_order(ddp) for ddp, order in zip(self._ddps, self._orders, strict=True)
@@ -154,7 +162,7 @@ class _Optimizer(Stateful):
                 continue
             if id(parameter) in self._replicas:
                 marked[index] = Replicated(marked[index])
-            elif type(parameter) is not torch.nn.Parameter and is_dtensor(parameter):
+            elif is_dtensor(parameter) and spans_world(parameter):
                 marked[index] = {
                     key: Replicated(held) if key == "step" else held
                     for key, held in marked[index].items()
@@ -170,6 +178,9 @@ class _Optimizer(Stateful):
                 held = loaded.get(key)
                 if torch.is_tensor(saved) and torch.is_tensor(held) and held.dtype != saved.dtype:
                     loaded[key] = saved.to(held.device)
+
+    def carry(self, part: str) -> Carry:
+        return Carry.MUST
 
     def templates(self) -> dict[str, Any]:
         return {f"state.{index}": parameter for index, parameter in enumerate(self._parameters())}

@@ -45,15 +45,15 @@ class State:
         state: Mapping[str, Any] | None,
         replicated: Mapping[str, Any] | None,
         *,
-        own: Mapping[str, Any] | None = None,
+        own: Mapping[str, Stateful] | None = None,
         find_replicas: bool = True,
     ) -> None:
         self.entries: dict[str, tuple[Any, Scope]] = {}
         self._add("state", state, Scope.RANK)
         self._add("replicated", replicated, Scope.REPLICATED)
         # The global generators come last: restoring anything else may draw from them.
-        for name, value in {**(own or {}), "random": GlobalRandom()}.items():
-            self.entries[OWN_PREFIX + name] = (Opaque(value), Scope.RANK)
+        for name, stateful in {**(own or {}), "random": Opaque(GlobalRandom())}.items():
+            self.entries[OWN_PREFIX + name] = (stateful, Scope.RANK)
         self._find_replicas = find_replicas
         self._torch: TorchObjects | None = None
         first = Capture(self, saving=False)
@@ -72,7 +72,7 @@ class State:
     def _add(self, argument: str, entries: Mapping[str, Any] | None, scope: Scope) -> None:
         if entries is not None and not isinstance(entries, Mapping):
             raise StateError(
-                f"{argument} is a {type(entries).__name__}, and must be a dict, "
+                f"{argument} has type {type(entries).__name__}, and must be a dict, "
                 "such as {'model': model}"
             )
         for name, value in (entries or {}).items():
@@ -89,7 +89,7 @@ def _check_entry(name: str, value: Any, capture: "Capture") -> None:
     mutable = isinstance(value, dict | list | set | deque)
     if not (array or mutable or capture.roots[name] in capture.objects):
         raise StateError(
-            f"{name} is a {type(value).__name__}, which cannot be restored in place. "
+            f"{name} has type {type(value).__name__}, which cannot be restored in place. "
             f"Keep it in a dict, as in state={{'progress': {{{name!r}: ...}}}}"
         )
 
@@ -113,6 +113,7 @@ class Capture:
         self.named: dict[str, Array] = {}
         self.held: set[object] = set()  # identities of the arrays that no object stands in front of
         self.objects: dict[str, Stateful] = {}
+        self.replicated: set[str] = set()  # of the objects
         self.roots: dict[str, str] = {}  # each entry's name in the layout
         self.skeleton: dict[str, Any] = {}
         for name, (value, scope) in state.entries.items():
@@ -178,11 +179,15 @@ class Capture:
             return found
         if has_state_dict(value):
             return Stateful(value)
-        raise StateError(f"{name} is a {type(value).__name__}, which cannot be saved. {_ACCEPTED}")
+        raise StateError(
+            f"{name} has type {type(value).__name__}, which cannot be saved. {_ACCEPTED}"
+        )
 
     def _object(self, stateful: Stateful, name: str, scope: Scope) -> Any:
         name = self._unique(name)
         self.layout[name], self.objects[name] = stateful.label, stateful
+        if scope is Scope.REPLICATED:
+            self.replicated.add(name)
         if stateful.opaque and not self._saving:
             return None
         try:

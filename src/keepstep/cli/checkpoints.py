@@ -12,6 +12,7 @@ from rich.console import Console
 
 from keepstep.ckpt import amend, catalog, durable, export, journal, narration, seeding
 from keepstep.ckpt.catalog import Catalog, Entry, Status
+from keepstep.ckpt.listing import listing
 from keepstep.ckpt.reader import Reader
 from keepstep.errors import DamagedError, InputError, MismatchError
 from keepstep.units import count, format_instant, format_size
@@ -21,7 +22,6 @@ _run = click.argument("run", type=_PATH)
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 _step = click.option("--step", metavar="STEP", help="A step or a name. [default: the newest]")
 _THREADS = 8
-_NAMED = 3
 
 
 class _Group(click.Group):
@@ -142,9 +142,7 @@ def export_(
     with _bar("exporting", None) as advance:
         done = export.export(entry, output, only, rank, advance)
     if done.uneven:
-        more = f" and {len(done.uneven) - _NAMED:,} more" if len(done.uneven) > _NAMED else ""
-        named = ", ".join(done.uneven[:_NAMED])
-        narration.warn(f"the ranks differ in {named}{more}; the file has rank {rank}'s")
+        narration.warn(f"the ranks differ in {listing(done.uneven)}; the file has rank {rank}'s")
     if as_json:
         _print_json(
             path=str(output),

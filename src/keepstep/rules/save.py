@@ -9,6 +9,9 @@ from keepstep.rules.facts import Stored
 from keepstep.rules.memory import Memory
 from keepstep.wire.messages import Checkpoint, Receipt, Snapshot, Write
 
+# In a digest's name, it precedes the place of a piece that only some of the ranks hold.
+PIECE = "\0"
+
 
 def checkpoint_name(generation: int, step: int, repeat: int = 0) -> str:
     """No name is used twice, so no committed byte is ever overwritten."""
@@ -28,6 +31,7 @@ class Save:
         self._receipts: dict[int, Receipt] = {}
         self._queue: deque[int] = deque()
         self._digests: dict[str, int] = {}  # of the first receipt
+        self._piece_digests: dict[str, int] = {}
         self._uneven: set[str] = set()
         self._prepared = False
         self.copied_at: float | None = None
@@ -73,9 +77,7 @@ class Save:
     def receipt(self, receipt: Receipt) -> list[Action]:
         if receipt.step != self.step or receipt.rank in self._receipts:
             return []
-        if not self._receipts:
-            self._digests = receipt.digests
-        self._uneven.update(name for name, _ in receipt.digests.items() ^ self._digests.items())
+        self._note_uneven(receipt.digests)
         self._receipts[receipt.rank] = replace(receipt, digests={})
         if receipt.shard is None:
             self.error = self.error or f"rank {receipt.rank}: {receipt.error}"
@@ -92,6 +94,15 @@ class Save:
         memory = self._memory.copy()
         note_commit(memory, self.step)
         return [Commit(self.name, self.step, shards, self.snapshots[0].contents, memory)]
+
+    def _note_uneven(self, digests: dict[str, int]) -> None:
+        whole = {name: digest for name, digest in digests.items() if PIECE not in name}
+        if not self._receipts:
+            self._digests = whole
+        self._uneven.update(name for name, _ in whole.items() ^ self._digests.items())
+        for name in digests.keys() - whole.keys():
+            if self._piece_digests.setdefault(name, digests[name]) != digests[name]:
+                self._uneven.add(name.rpartition(PIECE)[0])
 
     def _start_writing(self) -> list[Action]:
         # Writing waits for the last copy, with which it would compete for memory bandwidth.

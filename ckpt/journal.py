@@ -246,7 +246,7 @@ def _read(folder: Path, slot: int) -> Record | None:
     """None if the record is void."""
     path = _path(folder, slot)
     with path.open("rb") as file:
-        data = file.read(_MAX_RECORD_BYTES)
+        data = file.read(min(os.fstat(file.fileno()).st_size, _MAX_RECORD_BYTES))
     try:
         sealed = msgspec.json.decode(data, type=_Sealed)
         if xxhash.xxh3_64_hexdigest(bytes(sealed.record)) != sealed.xxh3:

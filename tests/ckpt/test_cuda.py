@@ -1,0 +1,98 @@
+"""State on a GPU. All but the last two tests need one."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import keepstep
+from keepstep.ckpt import devices, tensors
+from keepstep.ckpt.shard import Scope
+from support.checkpoints import digest, restore, save
+
+
+def gpu(test):
+    needed = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+    return pytest.mark.gpu(needed(test))
+
+
+def trainer(seed, device="cuda"):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512), nn.Dropout()).to(device)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+
+def take_steps(state, count):
+    for _ in range(count):
+        state["optimizer"].zero_grad()
+        state["model"](torch.randn(8, 512, device="cuda")).square().mean().backward()
+        state["optimizer"].step()
+
+
+def refuse_to_pin(*_):
+    raise RuntimeError("CUDA error 2")
+
+
+@gpu
+@pytest.mark.parametrize("pinned", [True, False])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_training_on_a_gpu_resumes_exactly(tmp_path, monkeypatch, overlap, pinned):
+    if not pinned:
+        monkeypatch.setattr(devices, "register", refuse_to_pin)
+    before = trainer(0)
+    with keepstep.Checkpointer(tmp_path, before, overlap=overlap) as checkpoints:
+        take_steps(before, 2)
+        checkpoints.save(2)
+        take_steps(before, 2)
+    restore(tmp_path, after := trainer(1))
+    take_steps(after, 2)
+    assert digest(after) == digest(before)
+
+
+@gpu
+def test_the_copy_sees_kernels_that_were_still_queued(tmp_path):
+    w, busy = torch.zeros(1 << 20, device="cuda"), torch.rand(4096, 4096, device="cuda")
+    with keepstep.Checkpointer(tmp_path, {"w": w}) as checkpoints:
+        for _ in range(50):
+            torch.mm(busy, busy)
+        w += 1
+        checkpoints.save(1)
+        w += 1
+        checkpoints.restore()
+    assert w.unique().tolist() == [1]
+
+
+@gpu
+def test_strided_and_narrow_tensors_on_a_gpu(tmp_path):
+    def make(seed):
+        torch.manual_seed(seed)
+        noise = torch.rand(30, 50, device="cuda")
+        return {"t": noise.t(), "bf16": noise.bfloat16(), "fp8": noise.to(torch.float8_e4m3fn)}
+
+    save(tmp_path, make(0))
+    restore(tmp_path, state := make(1))
+    assert digest(state) == digest(make(0))
+
+
+@gpu
+def test_a_gpus_checkpoint_loads_on_the_host(tmp_path):
+    take_steps(before := trainer(0), 1)
+    save(tmp_path, before)
+    restore(tmp_path, after := trainer(1, "cpu"))
+    assert digest(after) == digest(before)
+
+
+def test_the_side_streams_code_copies_on_torchs_host_streams():
+    """torch's CPU streams order nothing, so this shows only that the calls fit together."""
+    source, memory = torch.rand(4, 6), np.zeros(48, np.uint8)
+    pinned = devices.Pinned(memory, source.device)
+    job = (tensors.from_tensor(source, Scope.RANK, "t"), (slice(1, 3),), memory)
+    with pinned.plan([job]):
+        pass
+    assert memory.tobytes() == source[1:3].numpy().tobytes()
+
+
+def test_a_buffer_that_cannot_be_pinned_warns(capsys, monkeypatch):
+    monkeypatch.setattr(devices, "register", refuse_to_pin)
+    assert not devices.Pinned(np.zeros(8, np.uint8), torch.device("cuda")).wait()
+    assert "cannot pin the save buffer (CUDA error 2)" in capsys.readouterr().err

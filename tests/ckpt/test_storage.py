@@ -1,0 +1,190 @@
+"""What is kept, and manners on a file system that many share."""
+
+import json
+import os
+import stat
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import keepstep
+from keepstep.ckpt import manifest
+from keepstep.config.policy import Interval
+from keepstep.events.types import IntervalSet
+from keepstep.rules.retention import retained
+from keepstep.wire.messages import Checkpoint
+from support import faults, ranks
+from support.checkpoints import (
+    events,
+    flip,
+    folder,
+    live_steps,
+    quarantined_steps,
+    restored_step,
+    save_steps,
+    shard,
+    steps_on_disk,
+    weights,
+)
+
+
+def test_older_checkpoints_are_kept_at_a_spaced_interval(tmp_path):
+    save_steps(tmp_path, range(3, 40, 3), keep=4, keep_every="10steps")
+    assert live_steps(tmp_path) == steps_on_disk(tmp_path) == [12, 21, 30, 33, 36, 39]
+
+
+@settings(max_examples=100, derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.booleans()), min_size=1, max_size=30),
+    st.integers(3, 5),
+    st.sampled_from([None, Interval(steps=10), Interval(seconds=25.0)]),
+)
+def test_retiring_as_it_goes_keeps_what_retiring_at_the_end_would(saves, keep, every):
+    everything, live, step = [], [], 0
+    for number, (gap, pinned) in enumerate(saves):
+        step += gap
+        everything.append(Checkpoint(str(number), step, "", 2.0 * step, 0, pinned))
+        live = retained([*live, everything[-1]], keep, every)
+    assert live == retained(everything, keep, every)
+    assert live[-keep:] == everything[-keep:]
+    assert {c for c in everything if c.pinned} <= set(live)
+
+
+def test_the_only_good_checkpoint_outlives_any_number_of_bad_ones(tmp_path):
+    save_steps(tmp_path, [1])
+    for step in range(2, 8):
+        save_steps(tmp_path, [step])
+        flip(shard(tmp_path, step))
+    assert restored_step(tmp_path) == 1
+    save_steps(tmp_path, [8])
+    assert quarantined_steps(tmp_path) == [5, 6, 7]
+    assert steps_on_disk(tmp_path) == [1, 5, 6, 7, 8]
+
+
+def test_the_sweep_leaves_the_users_own_files_alone(tmp_path):
+    save_steps(tmp_path, [1])
+    (theirs := tmp_path / "checkpoints" / "good-one").mkdir()
+    (abandoned := tmp_path / "checkpoints" / "g000001-s000000002" / "000").mkdir(parents=True)
+    restored_step(tmp_path)
+    assert (theirs.exists(), abandoned.parent.exists()) == (True, False)
+
+
+def test_the_manifest_carries_world_size_layout_and_labels(tmp_path):
+    save_steps(tmp_path, [7], code_version="abc123", lineage={"data": "v3", "seed": 1})
+    written = json.loads((folder(tmp_path, 7) / "manifest.json").read_text())
+    assert (written["schema"], written["step"], written["world_size"]) == (1, 7, 1)
+    assert written["contents"] == {
+        "code_version": "abc123",
+        "lineage": {"data": "v3", "seed": "1"},
+        "layout": {"w": "per-rank float64[1000]"},
+    }
+
+
+def test_shards_fan_out_over_folders_of_256():
+    paths = [manifest.shard_path(rank) for rank in range(600)]
+    assert len(set(paths)) == 600
+    assert sorted({os.path.dirname(path) for path in paths}) == manifest.shard_folders(600)
+    assert manifest.shard_folders(600) == ["000", "001", "002"]
+
+
+def under_umask(rank, run, mask):
+    os.umask(mask)
+    save_steps(run, [1])
+
+
+@pytest.mark.parametrize("mask", [0o027, 0o002])
+def test_files_follow_the_umask(tmp_path, mask):
+    ranks.results(under_umask, 1, tmp_path / "run", mask)
+    modes = {(p.is_dir(), stat.S_IMODE(p.stat().st_mode)) for p in (tmp_path / "run").rglob("*")}
+    assert modes == {(True, 0o777 & ~mask), (False, 0o666 & ~mask)}
+
+
+def audited(rank, run):
+    seen, w = [], weights(0)
+
+    def watch(event, arguments):
+        on_a_file = event == "mmap.__new__" and arguments[0] >= 0
+        where = os.readlink(f"/proc/self/fd/{arguments[0]}") if on_a_file else str(arguments[:1])
+        if str(run) in where or event in ("fcntl.flock", "fcntl.lockf"):
+            seen.append((event, os.path.basename(str(arguments[0]))))
+
+    with keepstep.Checkpointer(run, {"w": w}) as checkpoints:
+        sys.addaudithook(watch)
+        real = os.stat
+        os.stat = lambda *a, **k: (watch("stat", a), real(*a, **k))[1]
+        checkpoints.save(1)
+        checkpoints.wait()
+        saving = list(seen)
+        checkpoints.restore()
+    return saving, seen[len(saving) :]
+
+
+def test_other_ranks_list_lock_map_and_stat_nothing(tmp_path):
+    (by_rank_0, _), (saving, restoring) = ranks.results(audited, 2, tmp_path, gloo=True)
+    assert ("os.mkdir", "000") in by_rank_0
+    assert saving == []
+    assert set(restoring) == {("open", "manifest.json"), ("open", "rank-00001.safetensors")}
+    assert len(list(folder(tmp_path, 1).rglob("*.*"))) == 3
+
+
+POOR_FILE_SYSTEMS = {
+    "no hard links": "before('link')(lambda *_: fail(errno.EPERM))",
+    "no O_DIRECT": "before('open')(lambda p, flags, *_: flags & os.O_DIRECT and fail(errno.EINVAL))",
+    "O_DIRECT opens, then fails": """
+import fcntl
+for call in "pwrite", "preadv":
+    before(call)(lambda fd, *_: fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT and fail(errno.EINVAL))
+""",
+    "no fsync of folders": "before('fsync')(lambda f: os.path.isdir(f) and fail(errno.EINVAL))",
+    "link fails after it worked": """
+real = os.link
+os.link = lambda *a: (real(*a), fail(errno.EEXIST))
+""",
+    "short writes and reads": """
+write, read = os.pwrite, os.preadv
+os.pwrite = lambda fd, data, at: write(fd, data[:1 << 20], at)
+os.preadv = lambda fd, into, at: read(fd, [memoryview(into[0])[:1 << 20]], at)
+""",
+}
+
+
+def on_a_poor_file_system(rank, run, source):
+    faults.install(run.parent, source)
+    save_steps(run, range(1, 5), 400_000)
+    return restored_step(run, 400_000)
+
+
+@pytest.mark.parametrize("lack", POOR_FILE_SYSTEMS)
+def test_it_falls_back_where_the_file_system_lacks_something(tmp_path, lack):
+    assert ranks.results(on_a_poor_file_system, 1, tmp_path / "r", POOR_FILE_SYSTEMS[lack]) == [4]
+    assert steps_on_disk(tmp_path / "r") == [2, 3, 4]
+
+
+def test_striping_is_asked_of_lfs_once_and_only_on_request(tmp_path, monkeypatch):
+    (lfs := tmp_path / "lfs").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
+    lfs.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    save_steps(tmp_path / "plain", [1])
+    save_steps(tmp_path / "run", [1, 2], stripe_count=4)
+    assert (tmp_path / "calls").read_text() == f"setstripe -c 4 -S 8M {tmp_path}/run/checkpoints\n"
+
+
+def test_without_lustre_striping_only_warns(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    save_steps(tmp_path, [1], stripe_count=-1)
+    assert "could not stripe" in capsys.readouterr().err
+    assert live_steps(tmp_path) == [1]
+
+
+def test_staggered_runs_shorten_one_interval_each_by_their_own_share(tmp_path):
+    def intervals(name):
+        with keepstep.attach(directory=tmp_path / name, interval="1h", stagger=True) as run:
+            for _ in run.steps(3):
+                run.save()
+        return [event.interval_s for event in events(tmp_path / name, IntervalSet)]
+
+    (one, then), (other, _) = intervals("a"), intervals("b")
+    assert one != other
+    assert 0 < min(one, other) <= max(one, other) < then == 3600

@@ -1,0 +1,30 @@
+"""Makes a file system misbehave, for this process and for the writers that it starts."""
+
+import os
+import sys
+from pathlib import Path
+
+_PRELUDE = """
+import errno, os, signal
+
+def fail(code):
+    raise OSError(code, os.strerror(code))
+
+def path_of(fd):
+    return os.readlink(f"/proc/self/fd/{fd}")
+
+def before(name):
+    def install(check):
+        real = getattr(os, name)
+        setattr(os, name, lambda *a, **k: (check(*a), real(*a, **k))[1])
+    return install
+"""
+
+
+def install(scratch, source):
+    """Only for a process of the test's own: it is never undone."""
+    folder = Path(scratch, f"faults-{os.getpid()}")
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(_PRELUDE + source)
+    sys.path.insert(1, str(folder))  # a writer gets its rank's path
+    exec(_PRELUDE + source, {})

@@ -52,11 +52,13 @@ def hurry(job):
 
 @functools.cache
 def reference(ranks=3, steps=600, mpi=False):
-    with tempfile.TemporaryDirectory() as folder:
-        with start(Path(folder), "--no-standby", ranks=ranks, steps=steps, mpi=mpi) as job:
-            assert job.finish() == 0, job.output()
-            assert not job.events(Interrupted)
-            return digest(job)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start(Path(folder), "--no-standby", ranks=ranks, steps=steps, mpi=mpi) as job,
+    ):
+        assert job.finish() == 0, job.output()
+        assert not job.events(Interrupted)
+        return digest(job)
 
 
 def digest(job):

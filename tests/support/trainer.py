@@ -33,7 +33,7 @@ parser.add_argument("--no-skips", action="store_true", help="no save is put off"
 parser.add_argument("--mpi", action="store_true")
 args = parser.parse_args()
 rank, generation = os.environ["RANK"], os.environ["KEEPSTEP_GENERATION"]
-slow_by, run = 1.0, None
+slow_by = 1.0
 
 
 def stuck_loader():

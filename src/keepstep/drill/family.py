@@ -20,7 +20,7 @@ _TOKEN = "KEEPSTEP_FAMILY"
 @dataclass(frozen=True)
 class Member:
     pid: int
-    role: str  # supervisor, agent, keeper, rank, writer or other
+    role: str  # supervisor, agent, keeper, rank, standby, writer or other
     node: str | None = None
     rank: int | None = None
     step: int | None = None
@@ -59,7 +59,8 @@ def _identify(process: psutil.Process, env: dict[str, str]) -> Member:
     module = argv[3] if argv[1:3] == ["-P", "-m"] and argv[3:] else ""
     if len(mark := env.get(processes.MARK, "").split("/")) == 5:
         node, rank = mark[1], int(mark[3])
-    if module == "keepstep" and argv[4:5] == ["run"]:
+    program = argv[3:5] if module else argv[1:3]
+    if [os.path.basename(word) for word in program] == ["keepstep", "run"]:
         return Member(process.pid, "supervisor", node)
     if module == "keepstep.jobs.agent":
         return Member(process.pid, "agent", argv[4] if argv[4:] else node)
@@ -69,7 +70,7 @@ def _identify(process: psutil.Process, env: dict[str, str]) -> Member:
     step = None if rank is None else _step(process.pid)
     if step is not None and _step(process.ppid()) is None:
         return Member(process.pid, "rank", node, rank, step)
-    return Member(process.pid, "other", node, rank)
+    return Member(process.pid, "standby" if module.endswith(".standby") else "other", node, rank)
 
 
 def _step(pid: int) -> int | None:

@@ -1,0 +1,167 @@
+"""The main job on a real Slurm: both templates, and `keepstep run` in a script of one's own."""
+
+import json
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from keepstep.events.types import Allocated, Committed, Ended, Interrupted, Launched, Restored
+from support import runs
+from support.lab import until
+
+SHAPE = ["-N2", "--ranks-per-node=2", "--gpus-per-node=2", "--interval=50steps"]
+
+
+@pytest.mark.parametrize("template", ["mpi", "ddp"])
+def test_a_job_outlasts_a_killed_rank_a_lost_node_and_its_time_limit(lab, template):
+    example = [sys.executable, "-m", f"keepstep.jobs.examples.{template}_trainer", "--steps=700"]
+    options = SHAPE + ["--mpi"] * (template == "mpi")
+    calm = lab.submit("calm", [*options, "--no-standby"], example)
+    assert calm.finish() == ["COMPLETED"], calm.output()
+
+    # 700 steps of 80 ms cannot fit in the 45 s that a minute's allocation leaves.
+    job = lab.submit("struck", [*options, "--time=1"], [*example, "--step-time=0.08"])
+    job.event(Allocated)
+    lab.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=30", user="root")  # for the rest
+    step = job.event(Restored, lambda event: event.generation == 2).step
+    job.strike(job.rank_at(3, step + 5))
+    job.event(Restored, lambda event: event.generation == 3)
+    lost = job.rank_at(3, step + 10).node
+    lab.node("kill", lost)
+    states = job.finish()
+
+    assert states == ["REQUEUED", "NODE_FAIL", "COMPLETED"], job.output()
+    assert runs.digest(job) == runs.digest(calm)
+    runs.leaves_nothing(job)
+    report = json.loads(lab.run("keepstep", "report", job.run, "--json"))
+    found = [(blow["cause"], blow["rank"], blow["node"]) for blow in report["interruptions"]]
+    assert found == [("time_limit", None, None), ("crash", 3, lost), ("node_failure", None, lost)]
+    assert [allocation["state"] for allocation in report["allocations"]] == states
+    assert sum(report["seconds"].values()) == pytest.approx(report["wall_s"])
+    assert report["seconds"]["unaccounted"] < 0.05 * report["wall_s"]
+    assert job.output().count("started at step 0") == 1  # and so the log was appended to
+    advice = json.loads(lab.run("ckpt-advise", job.run, "--json", "--count=bugs"))
+    assert advice["observed"]["interruptions"] == 2
+
+
+def test_scancel_ends_the_job_and_never_revives_it(lab):
+    job = lab.submit("run", SHAPE, runs.trainer("1:1:5:daemon", steps=100_000, pace=0.02))
+    job.event(Committed)
+    lab.run("scancel", job.id)
+    assert job.finish() == ["CANCELLED"]
+    assert [event.outcome for event in job.events(Ended)] == ["cancelled"], job.output()
+    assert job.events(Committed)[-1].step == job.events(Interrupted)[0].step
+    runs.leaves_nothing(job)
+
+
+def test_an_mpi_world_of_the_wrong_size_is_an_error(lab):
+    site = lab.home / "site.toml"
+    site.write_text('[srun]\nmpi = "none"\n')
+    job = lab.submit("run", [*SHAPE, "--mpi"], runs.trainer(mpi=True), site=site)
+    assert job.finish() == ["FAILED"]
+    assert "the MPI world has size 1, but 4 tasks were started" in job.output()
+    assert len(job.events(Launched)) == 1
+
+
+def test_a_killed_supervisor_leaves_nothing_and_the_job_goes_on(lab):
+    hurry = lab.home / "hurry"
+    job = lab.submit("run", SHAPE, runs.trainer("1:3:5:daemon", steps=3000, pace=0.02, hurry=hurry))
+    job.event(Committed)
+    before = {member.pid for member in job.family.members()}
+    job.family.find("supervisor").signal()
+    job.event(Allocated, lambda event: event.requeues == 1)
+    assert not before & {member.pid for member in job.family.members()}
+    hurry.touch()
+    assert job.finish() == ["REQUEUED", "COMPLETED"], job.output()
+    assert runs.digest(job) == runs.reference(ranks=4, steps=3000)
+
+
+def test_run_takes_the_place_of_srun_and_requeues_only_its_own_array_task(lab):
+    hurry = lab.home / "hurry"
+    command = shlex.join(map(str, runs.trainer(steps=3000, pace=0.02, hurry=hurry)))
+    script = (
+        "#!/bin/bash\n#SBATCH --ntasks=2 --array=0-1 --open-mode=append\n"
+        f"keepstep run --dir run$SLURM_ARRAY_TASK_ID --interval 50steps -- {command}\n"
+        "echo after the run\n"
+    )
+    job = lab.sbatch("run1", script)  # the last task is the one with the array's own id
+    job.event(Committed)
+    supervisors = [m for m in job.family.members() if m.role == "supervisor"]
+    (ours,) = (m for m in supervisors if b"run1" in Path(f"/proc/{m.pid}/cmdline").read_bytes())
+    ours.signal(signal.SIGUSR1)  # Slurm's warning of the time limit
+    job.event(Allocated, lambda event: event.requeues == 1)
+    hurry.touch()
+    job.finish()
+    attempts = sorted(zip(job.column("JobID"), job.column("State"), strict=True))
+    assert attempts == [
+        (f"{job.id}_0", "COMPLETED"),
+        (f"{job.id}_1", "COMPLETED"),
+        (f"{job.id}_1", "REQUEUED"),
+    ]
+    assert job.output().count(f"digest {runs.reference(ranks=2, steps=3000)}") == 2
+    assert job.output().count("after the run") == 2
+
+
+def test_requeues_are_capped(lab):
+    job = lab.submit("run", [*SHAPE, "--max-requeues=1"], runs.trainer(steps=100_000, pace=0.02))
+    for generation in (1, 2):
+        job.event(Committed, lambda event, wanted=generation: event.generation == wanted)
+        lab.run("scancel", "--batch", "--signal=USR1", job.id)
+    assert job.finish() == ["REQUEUED", "FAILED"]
+    assert "gave up after 1 requeue (--max-requeues 1)" in job.output()
+    assert job.column("Comment")[0] == "keepstep:time_limit"
+
+
+def test_plain_sbatch_accepts_the_dry_run_and_arguments_arrive_byte_for_byte(lab):
+    words = [
+        "a b",
+        "$HOME",
+        "`id`",
+        "it's",
+        'x"\n#SBATCH --nodes=99',
+        "\r\n",
+        "",
+        "é\udcff",
+        "%j",
+        "\\",
+    ]
+    code = "import json, sys; print(json.dumps(sys.argv[1:]))"
+    run = lab.home / "a run's %j"
+    argv = ["keepstep", "submit", "-N1", "--dir", run, "--dry-run", "--", "python", "-c", code]
+    job = lab.sbatch(run.name, lab.run(*argv, *words) + "\n")
+    assert job.finish() == ["COMPLETED"], job.output()
+    assert json.dumps(words) in job.output().splitlines()
+
+
+def test_status_save_and_stop_work_from_the_login_node(lab):
+    command = runs.trainer(steps=3000, pace=0.02, hurry=lab.home / "hurry")
+    options = ["-N2", "--spares=1", "--interval=1h"]
+    job = lab.submit("run", options, command)
+    job.rank_at(0, 20)
+    again = lab.call("keepstep", "submit", "--dir", job.run, *options, "--", *command)
+    assert again.returncode == 1
+    assert f"has job {job.id} already" in again.stderr
+
+    def status():
+        return json.loads(lab.run("keepstep", "status", job.run, "--json"))
+
+    until("training", lambda: status()["state"] == "running")
+    saved = int(lab.run("keepstep", "save", job.run).removeprefix("committed step "))
+    now = status()
+    assert (now["recoverable_step"], now["job_id"], len(now["spares"])) == (saved, job.id, 1)
+    assert lab.run("keepstep", "stop", job.run).startswith("stopped; step ")
+    assert job.finish() == ["COMPLETED"]
+    assert status()["recoverable_step"] == status()["step"] > saved
+
+    held = lab.submit("run", [*options, "--sbatch-arg=--hold"], command)
+    assert status()["state"] == "queued"
+    assert lab.run("keepstep", "stop", job.run).startswith(f"cancelled job {held.id};")
+
+    runs.hurry(job)
+    last = lab.submit("run", options, command)
+    assert last.finish() == ["COMPLETED"]
+    assert runs.digest(last) == runs.reference(ranks=2, steps=3000)
+    assert lab.run("keepstep", "submit", "--dir", job.run, *options, "--", *command) == ""

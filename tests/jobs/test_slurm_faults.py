@@ -1,0 +1,150 @@
+"""Lost nodes, spares and preemption on a real Slurm."""
+
+import signal
+
+from keepstep.events.types import (
+    Allocated,
+    Committed,
+    Interrupted,
+    Launched,
+    Replaced,
+    Restored,
+)
+from support import runs
+from support.lab import until
+
+SHAPE = ["-N2", "--ranks-per-node=2", "--interval=50steps", "--deadline=node=4s"]
+
+
+def submit(lab, *options, faults=(), site="lab", mpi=False):
+    command = runs.trainer(*faults, steps=3000, pace=0.05, hurry=lab.home / "hurry", mpi=mpi)
+    return lab.submit("run", [*SHAPE, *options, *["--mpi"] * mpi], command, site=site)
+
+
+def ends_undisturbed(job, mpi=False):
+    runs.hurry(job)
+    states = job.finish()
+    assert runs.digest(job) == runs.reference(ranks=4, steps=3000, mpi=mpi), job.output()
+    runs.leaves_nothing(job)
+    return states
+
+
+def test_a_spare_takes_over_after_a_power_loss_and_then_the_job_requeues(lab):
+    job = submit(lab, "--spares=1")
+    job.event(Committed)
+    first, second, spare = job.nodes()
+    lab.node("kill", second)
+    replaced = job.event(Replaced)
+    assert (replaced.node, replaced.spare) == (second, spare)
+    job.event(Committed, lambda event: event.generation == 2)
+    assert job.events(Launched)[1].nodes == (first, spare)
+    assert len(job.events(Allocated)) == 1
+
+    lab.node("kill", spare)  # and now none is left
+    lab.node("revive", second)
+    job.event(Restored, lambda event: event.generation > 2)
+    assert ends_undisturbed(job)[-1] == "COMPLETED"
+    assert job.events(Allocated)[-1].requeues == 1
+    assert set(runs.causes(job)) == {"node_failure"}
+
+
+def test_a_spare_takes_the_very_ranks_of_a_crashed_node_under_mpi(lab):
+    job = submit(lab, "-N3", "--ranks-per-node=1", "--spares=1", mpi=True)
+    job.event(Committed)
+    first, second, third, spare = job.nodes()
+    lab.node("crash", second)
+    job.event(Restored, lambda event: event.generation == 2)
+    assert [job.rank_at(rank, 0).node for rank in range(3)] == [first, spare, third]
+    runs.hurry(job)
+    assert job.finish()[-1] == "COMPLETED", job.output()
+    calm = lab.submit("calm", ["-N3", "--mpi"], runs.trainer(steps=3000, mpi=True))
+    calm.finish()
+    assert runs.digest(job) == runs.digest(calm)
+
+
+def test_a_dead_batch_host_does_not_strand_the_job(lab):
+    job = submit(lab, "--spares=1")
+    job.event(Committed)
+    lab.node("kill", job.nodes()[0])
+    assert job.event(Restored, lambda event: event.generation == 2).step >= 50
+    assert ends_undisturbed(job)[-1] == "COMPLETED"
+    assert job.events(Allocated)[-1].requeues == 1
+
+
+def test_a_frozen_node_that_thaws_later_disturbs_nothing(lab):
+    job = submit(lab, "--spares=1")
+    job.event(Committed)
+    frozen = job.nodes()[1]
+    lab.node("freeze", frozen)
+    job.event(Committed, lambda event: event.generation == 2)
+    lab.node("thaw", frozen)
+    until("its processes to end", lambda: all(m.node != frozen for m in job.family.members()))
+    assert ends_undisturbed(job)[-1] == "COMPLETED"
+    assert runs.causes(job) == ["node_failure"], job.output()
+
+
+def test_a_hang_and_a_stopped_rank_are_named_across_nodes(lab):
+    job = submit(lab, "--deadline=step=3s", faults=["1:2:60:hang"])
+    job.event(Restored, lambda event: event.generation == 2)
+    victim = job.rank_at(1, 70)
+    job.strike(victim, signal.SIGSTOP)
+    assert ends_undisturbed(job) == ["COMPLETED"]
+    hung, stopped = job.events(Interrupted)
+    assert (hung.cause, hung.rank, stopped.rank, stopped.node) == ("hang", 2, 1, victim.node)
+
+
+def test_preemption_saves_at_one_step_and_requeues_exactly_once(lab):
+    job = submit(lab, "--partition=preempt", "--interval=1h")
+    job.rank_at(0, 30)
+    lab.run("sbatch", "-N4", "--exclusive", "--wrap=true", "--output=/dev/null", user="root")
+    resumed = job.event(Restored, lambda event: event.generation == 2)
+    (preempted,) = job.events(Interrupted)
+    assert (preempted.cause, preempted.planned) == ("preempted", True), job.output()
+    assert resumed.step == preempted.step >= 30
+    states = ends_undisturbed(job)
+    assert states[0] in ("REQUEUED", "PREEMPTED")
+    assert [event.requeues for event in job.events(Allocated)] == [0, 1]
+
+
+def test_a_save_that_cannot_fit_in_the_grace_time_leaves_the_checkpoint_before(lab):
+    job = submit(lab, "--partition=preempt", faults=["1:2:70:hang"])
+    before = job.event(Committed).step
+    job.rank_at(2, 70)
+    lab.run("sbatch", "-N4", "--exclusive", "--wrap=true", "--output=/dev/null", user="root")
+    assert job.event(Restored, lambda event: event.generation == 2).step == before
+    ends_undisturbed(job)
+    assert [event.requeues for event in job.events(Allocated)] == [0, 1]
+
+
+def test_a_site_that_forbids_requeueing_gets_a_chain_of_jobs(lab):
+    site = lab.home / "site.toml"
+    site.write_text('[partitions."*"]\nrequeue = false\n')
+    job = submit(lab, site=site)
+    job.event(Committed)
+    lab.run("scancel", "--batch", "--signal=USR1", job.id)
+    job.event(Committed, lambda event: event.generation == 2)
+    lab.node("kill", job.family.find("rank", rank=3).node)
+    job.event(Restored, lambda event: event.generation > 2)
+    ends_undisturbed(job)
+    ids = [event.job_id for event in job.events(Allocated)]
+    assert len(ids) == len(set(ids)) == 3, job.output()
+
+
+def test_a_node_that_fails_its_check_stays_excluded_after_the_requeue(lab):
+    site = lab.home / "site.toml"
+    site.write_text("[health]\ncommand = 'test $KEEPSTEP_NODE != node2 || ! echo Xid 79'\n")
+    job = submit(lab, site=site)
+    assert ends_undisturbed(job) == ["REQUEUED", "COMPLETED"]
+    first, second = job.events(Allocated)
+    assert "node2" in first.nodes
+    assert "node2" not in second.nodes
+    assert "Xid 79" in job.events(Interrupted)[0].evidence
+
+
+def test_a_second_sbatch_of_a_live_run_waits_and_then_finds_it_finished(lab):
+    job = submit(lab)
+    job.event(Committed)
+    second = lab.run("sbatch", "--parsable", job.run / "job.sbatch")
+    until("it to wait", lambda: lab.run("squeue", "-hj", second, "-o%r") == "Dependency")
+    assert ends_undisturbed(job) == ["COMPLETED"]
+    assert "is finished" in (job.run / f"slurm-{second}.out").read_text()

@@ -1,0 +1,225 @@
+"""Crashes, giving up, signals, and what is left behind, on one machine."""
+
+import signal
+import sys
+
+import pytest
+
+from keepstep.drill.watched import Supervised
+from keepstep.events.types import Allocated, Committed, Interrupted, Launched, Restored
+from support import runs
+
+
+def script(tmp_path, text, options="-n2"):
+    path = tmp_path / "script.py"
+    path.write_text(text)
+    return Supervised(tmp_path / "run", ["--local", *options.split()], [sys.executable, path])
+
+
+@pytest.mark.parametrize("mpi", [False, True], ids=["plain", "mpi"])
+@pytest.mark.parametrize(
+    ("fault", "cause", "evidence"),
+    [
+        ("raise", "crash", "raised ValueError: bad batch"),
+        ("exit=9", "crash", "exited with code 9"),
+        ("oom", "out_of_memory", "raised MemoryError"),
+    ],
+)
+def test_the_first_rank_to_fail_is_named_and_not_its_victims(tmp_path, mpi, fault, cause, evidence):
+    with runs.start(tmp_path, "", f"1:2:70:{fault}", mpi=mpi) as job:
+        runs.ends_undisturbed(job, mpi=mpi)
+        (crash,) = job.events(Interrupted)
+        assert (crash.cause, crash.rank) == (cause, 2), job.output()
+        assert evidence in crash.evidence
+
+
+def test_a_run_that_keeps_failing_gives_up_with_the_guilty_ranks_last_output(tmp_path):
+    with runs.start(tmp_path, "--max-restarts=2", "*:1:70:exit=3", no_skips=True) as job:
+        assert job.finish() == 1
+        assert runs.resumed(job) == [0, 50, 50]
+        verdict = job.output().partition("keepstep: error: ")[2]
+        assert "gave up after 3 failures with no new checkpoint" in verdict
+        assert "rank 1" in verdict
+        assert "my last words" in verdict
+        runs.leaves_nothing(job)
+
+
+def test_a_new_checkpoint_renews_the_restart_budget(tmp_path):
+    faults = [f"{n}:0:{n * 100}:kill" for n in range(1, 5)]
+    with runs.start(tmp_path, "--max-restarts=1", *faults, no_skips=True) as job:
+        runs.ends_undisturbed(job)
+        assert len(job.events(Interrupted)) == 4
+
+
+def test_faults_during_recovery_are_survived(tmp_path):
+    with runs.start(tmp_path, "", "1:0:70:kill", "2:1:start:kill", "3:2:start:raise") as job:
+        runs.ends_undisturbed(job)
+        assert [event.rank for event in job.events(Interrupted)] == [0, 1, 2], job.output()
+
+
+@pytest.mark.parametrize("role", ["keeper", "agent", "writer"])
+def test_the_death_of_one_of_our_own_processes_is_survived(tmp_path, role):
+    with runs.start_paced(tmp_path, "--no-standby") as job:
+        job.event(Committed)
+        step = job.rank_at(0, 0).step
+        job.family.find(role).signal()
+        job.event(Committed, lambda event: event.step > step + 50)
+        runs.hurries_to_undisturbed_end(job)
+
+
+@pytest.mark.parametrize("mpi", [False, True], ids=["plain", "mpi"])
+def test_a_killed_supervisor_leaves_no_process_and_the_run_can_go_on(tmp_path, mpi):
+    with runs.start_paced(tmp_path, "--standby", "1:*:5:daemon", mpi=mpi) as job:
+        job.event(Committed)
+        job.rank_at(1, 0).signal(signal.SIGSTOP)
+        job.process.kill()
+        runs.leaves_nothing(job)
+    assert runs.as_json("status", job.run)["state"] == "interrupted"
+    with runs.start_paced(tmp_path, mpi=mpi) as job:
+        runs.hurries_to_undisturbed_end(job, mpi=mpi)
+        assert runs.resumed(job)[-1] >= 50
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_saves_and_ends_the_run(tmp_path, number):
+    with runs.start_paced(tmp_path, "--interval=1h") as job:
+        job.rank_at(0, 10)
+        job.process.send_signal(number)
+        assert job.finish() == 128 + number
+        assert "digest" not in job.output()  # the code below the block did not run
+        runs.leaves_nothing(job)
+    with runs.start_paced(tmp_path) as job:
+        runs.hurries_to_undisturbed_end(job)
+        assert runs.resumed(job) == [0, job.events(Interrupted)[0].step]
+
+
+def test_sigusr1_only_saves_and_kills_no_rank(tmp_path):
+    with runs.start_paced(tmp_path, "--interval=1h") as job:
+        job.rank_at(1, 10).signal(signal.SIGUSR1)
+        job.process.send_signal(signal.SIGUSR1)
+        job.event(Committed)
+        runs.hurries_to_undisturbed_end(job)
+        assert not job.events(Interrupted)
+
+
+def test_status_save_and_stop(tmp_path):
+    with runs.start_paced(tmp_path, "--interval=1h", "1:1:5:kill") as job:
+        job.rank_at(0, 80)
+        second = runs.keepstep("run", "--local", "--dir", job.run, "--", "true")
+        assert (second.returncode, "is running already" in second.stderr) == (1, True)
+        saved = runs.keepstep("save", job.run).stdout
+        status = runs.as_json("status", job.run)
+        assert saved == f"committed step {status['recoverable_step']}\n"
+        assert (status["state"], status["generation"]) == ("running", 2)
+        assert status["last_interruption"]["rank"] == 1
+        assert 0 < status["goodput"] < 1
+        assert "killed by SIGKILL" in runs.keepstep("status", job.run).stdout
+        assert runs.keepstep("stop", job.run).returncode == 0
+        assert job.finish() == 0
+    assert runs.as_json("status", job.run)["state"] == "stopped"
+    assert "nothing to save" in runs.keepstep("save", job.run).stderr
+
+
+def test_a_finished_run_does_no_work_unless_extended(tmp_path):
+    with runs.start(tmp_path, steps=100) as job:
+        assert job.finish() == 0
+    with runs.start(tmp_path) as job:
+        assert job.finish() == 0
+        assert len(job.events(Allocated)) == 1
+    with runs.start(tmp_path, "--extend") as job:
+        runs.ends_undisturbed(job)
+        assert runs.resumed(job) == [0, 100]
+
+
+def test_a_changed_world_or_code_version_stops_at_once_unless_allowed(tmp_path):
+    with runs.start(tmp_path, steps=100, code_version="one") as job:
+        assert job.finish() == 0
+    with runs.start(tmp_path, "--extend", ranks=2, code_version="one") as job:
+        assert job.finish() == 2
+        assert "3 ranks" in job.output().partition("keepstep: error: ")[2]
+    with runs.start(tmp_path, code_version="two") as job:
+        assert job.finish() == 2
+        assert "'one'" in job.output().partition("keepstep: error: ")[2]
+        assert len(job.events(Launched)) == 3
+    with runs.start(tmp_path, "--allow-code-change", code_version="two") as job:
+        runs.ends_undisturbed(job)
+
+
+def test_mpi_ranks_started_without_mpi_are_an_error(tmp_path):
+    with Supervised(tmp_path, ["--local", "-n2"], runs.trainer(mpi=True)) as job:
+        assert job.finish() == 2
+        assert "the MPI world has size 1, but 2 tasks were started" in job.output()
+
+
+def test_a_command_that_never_attaches_is_restarted_with_torchruns_variables(tmp_path):
+    text = (
+        "import os, sys, time\n"
+        "names = 'RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE TORCHELASTIC_RESTART_COUNT'.split()\n"
+        "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n"
+        "    time.sleep(600) if os.environ['RANK'] != '3' else sys.exit(5)\n"
+        "print('env', *map(os.environ.get, names), int(os.environ['MASTER_PORT']) > 0)\n"
+    )
+    with script(tmp_path, text, "-n4 --nodes=2") as job:
+        assert job.finish() == 0
+        lines = sorted(line for line in job.output().splitlines() if line.startswith("env"))
+        assert lines == [f"env {rank} 4 {rank % 2} 2 1 True" for rank in range(4)]
+
+
+def test_ranks_that_take_unequal_steps_get_a_named_error(tmp_path):
+    text = (
+        "import keepstep\n"
+        "with keepstep.attach({'n': {}}) as run:\n"
+        "    for _ in run.steps(5 + run.rank): pass\n"
+    )
+    with script(tmp_path, text) as job:
+        assert job.finish() == 1
+        assert "All ranks must take the same steps" in job.output()
+        assert len(job.events(Launched)) == 1
+
+
+@pytest.mark.parametrize(("flag", "warm"), [("--standby", True), ("--no-standby", False)])
+def test_a_standby_has_its_imports_done_and_runs_the_script_as_python_would(tmp_path, flag, warm):
+    (tmp_path / "sibling.py").write_text("")
+    text = (
+        "import os, sys, time\n"
+        "print('start', 'numpy' in sys.modules, __name__, os.path.basename(sys.argv[0]))\n"
+        "import keepstep, numpy, sibling\n"
+        "with keepstep.attach({'n': numpy.zeros(1)}) as run:\n"
+        "    for _ in run.steps(10_000 if run.generation == 1 else 0): time.sleep(0.02)\n"
+    )
+    with script(tmp_path, text, f"-n1 {flag}") as job:
+        victim = job.rank_at(0, 3)
+        if warm:
+            job.wait("a standby", lambda: any(m.role == "standby" for m in job.family.members()))
+        victim.signal()
+        assert job.finish() == 0, job.output()
+        starts = [line for line in job.output().splitlines() if line.startswith("start ")]
+        assert starts == [f"start {flag} __main__ script.py" for flag in (False, warm)]
+
+
+def test_a_command_that_no_standby_can_serve_gets_a_cold_start(tmp_path):
+    command = ["bash", "-c", '"$@"; exit $?', "wrapper", *runs.trainer("1:1:200:kill", pace=0.003)]
+    with Supervised(
+        tmp_path, ["--local", "-n3", "--standby", "--interval=50steps"], command
+    ) as job:
+        runs.ends_undisturbed(job)
+        assert len(job.events(Restored)) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("-- no-such-program", "cannot run 'no-such-program'"),
+        ("--interval soon -- true", "'soon' is not a duration"),
+        ("--interval 0steps -- true", "more than zero"),
+        ("--deadline step -- true", "is not PHASE=DURATION"),
+        ("-n 3 --nodes 2 -- true", "do not divide evenly"),
+        ("-n 100000 -- true", "at most 1,024 ranks"),
+        ("--keep 1 -- true", "--keep"),
+    ],
+)
+def test_bad_input_is_refused_by_name_and_makes_nothing(tmp_path, options, complaint):
+    done = runs.keepstep("run", "--local", "--dir", tmp_path / "run", *options.split())
+    assert (done.returncode, complaint in done.stderr) == (2, True), done.stderr
+    assert "Traceback" not in done.stderr
+    assert not (tmp_path / "run").exists()

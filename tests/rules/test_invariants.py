@@ -1,0 +1,139 @@
+"""The coordinator under any order of delivery, with faults and stale or repeated messages."""
+
+import os
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from keepstep.config.policy import Interval, Policy
+from keepstep.events.types import Cause, Outcome
+from keepstep.rules import actions, facts
+from keepstep.rules.coordinator import Allocation, Coordinator
+from keepstep.rules.memory import Memory
+from keepstep.wire import messages as wire
+from support.scripted import World
+
+SIZE, STEPS, SPARES = 3, 12, 1
+CHOICE = st.integers(0, 1000)
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(interval=st.sampled_from(["1steps", "3steps", "0.05s"]), writers=st.integers(1, 3))
+    def start(self, interval, writers):
+        self.settings = {"max_restarts": 1000, "max_writers": writers}
+        self.interval, self.checked, self.granted, self.in_flight = interval, 0, {}, None
+        self.world = World(SIZE, STEPS, SPARES, interval=interval, **self.settings)
+
+    def moves(self):
+        world = self.world
+        working = [rank for rank in world.ranks if rank.stage == "working"]
+        return world.deliveries() + [lambda rank=rank: rank.work(0.01) for rank in working]
+
+    @rule(random=st.randoms(use_true_random=True), count=st.integers(1, 80))
+    def deliver(self, random, count):
+        for _ in range(count):
+            if moves := self.moves():
+                self.world.now += 0.002
+                random.choice(moves)()
+
+    @rule(rank=CHOICE)
+    def kill_a_rank(self, rank):
+        if (victim := self.world.ranks[rank % SIZE]).stage != "gone":
+            victim.exit(-9)
+
+    @rule(rank=CHOICE, seldom=st.integers(0, 3))
+    def lose_a_node(self, rank, seldom):
+        victim = self.world.ranks[rank % SIZE]
+        if not seldom and victim.node in self.world.alive:
+            victim.stage = "gone"
+            self.world.alive.remove(victim.node)
+            self.world.tell(facts.NodeLost(victim.node, "is gone"))
+
+    @rule(rank=CHOICE)
+    def damage_the_newest_checkpoint(self, rank):
+        world = self.world
+        if world.live and all(r.stage != "restoring" for r in world.ranks):
+            world.damaged.add((world.live[-1].name, rank % SIZE))
+
+    @rule(seldom=st.integers(0, 7))
+    def ask_for_a_save_or_a_stop(self, seldom):
+        stop = facts.Notice(Cause.CANCELLED, "asked", on_request=True)
+        self.world.tell(facts.SaveWanted("asked") if seldom else stop)
+
+    @rule(which=CHOICE)
+    def repeat_a_report(self, which):
+        reports = [fact for fact, _ in self.world.told if isinstance(fact, wire.FromRank)]
+        if reports:
+            report = reports[-1 - which % len(reports)]
+            asked = self.world.tell(report)
+            if report.generation < self.world.generation:
+                assert not asked, "a message of an older generation had an effect"
+
+    @invariant()
+    def saves_are_placed_beyond_every_grant_and_commit_only_whole(self):
+        world = self.world
+        for action in world.done[self.checked :]:
+            match action:
+                case actions.Tell(wire.Grant() as grant):
+                    before = self.granted.get(grant.generation, -1)
+                    assert grant.save_at is None or before < grant.save_at <= grant.through_step
+                    assert grant.through_step >= before
+                    self.granted[grant.generation] = grant.through_step
+                case actions.Commit():
+                    assert {
+                        (action.checkpoint, r, action.step) for r in range(SIZE)
+                    } <= world.written
+                    assert [shard.rank for shard in action.shards] == [*range(SIZE)]
+        self.checked = len(world.done)
+
+    @invariant()
+    def ranks_save_at_the_same_steps(self):
+        lists = sorted((rank.snapshots for rank in self.world.ranks), key=len)
+        assert all(steps == lists[-1][: len(steps)] for steps in lists)
+
+    @invariant()
+    def no_name_is_used_twice(self):
+        names = [a.checkpoint for a in self.world.done if isinstance(a, actions.Prepare)]
+        assert len(names) == len(set(names))
+
+    @invariant()
+    def ranks_resume_alike_from_a_whole_checkpoint_and_never_silently_from_zero(self):
+        world = self.world
+        steps = {step for generation, _, step in world.resumes if generation == world.generation}
+        assert len(steps) <= 1
+        ours = f"g{world.generation:06d}"
+        older = [c for c in world.live + world.quarantined if not c.name.startswith(ours)]
+        if steps:
+            whole = [c.step for c in world.live if c in older]
+            assert steps == {whole[-1] if older else None}
+
+    def teardown(self):
+        """Left alone, it comes to an end. And its actions follow from its facts alone."""
+        if (world := getattr(self, "world", None)) is None:
+            return
+        for _ in range(200):
+            while moves := self.moves():
+                moves[0]()
+            world.wait(1)
+        assert world.end, "it is stuck"
+        assert world.end.problem in (None, wire.Problem.DAMAGED), world.end
+        if world.end.outcome is Outcome.FINISHED:
+            assert world.live[-1].step == STEPS
+        self.saves_are_placed_beyond_every_grant_and_commit_only_whole()
+        policy = Policy(Interval.parse(self.interval), **self.settings)
+        nodes = tuple(f"n{n}" for n in range(SIZE + SPARES))
+        allocation = Allocation(nodes, SIZE, spares=SPARES)
+        again = Coordinator(policy, allocation, facts.Claimed(1), Memory(), 0.0)
+        assert [action for told in world.told for action in again.handle(*told)] == world.done
+
+
+TestInvariants = Machine.TestCase
+TestInvariants.settings = settings(
+    max_examples=int(os.environ.get("KEEPSTEP_EXAMPLES", 150)),
+    stateful_step_count=40,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],  # shrinking takes minutes
+)

@@ -1,0 +1,202 @@
+"""A coordinator among model ranks, agents and storage, where the test chooses each delivery."""
+
+import itertools
+from collections import deque
+
+from keepstep.config.policy import Interval, Policy
+from keepstep.events import types as events
+from keepstep.rules import actions, facts
+from keepstep.rules.coordinator import Allocation, Coordinator
+from keepstep.rules.memory import Memory
+from keepstep.wire import messages as wire
+
+
+class Rank:
+    """Follows the protocol as `Run` does. `inbox` and `outbox` stand for its socket."""
+
+    def __init__(self, world, generation, rank, node):
+        self.world, self.me, self.node = world, (generation, rank), node
+        self.inbox = deque()
+        self.outbox = deque([wire.Join(*self.me, node, True), wire.AskRestore(*self.me)])
+        self.stage, self.step, self.through = "restoring", 0, -1
+        self.saves, self.stop_at, self.saving, self.snapshots = set(), None, None, []
+        self.stuck = self.busy = False
+        self.busy_s = self.work_s = self.longest_s = 0.0
+        self.done = 0
+
+    def send(self, kind, *fields, **named):
+        self.outbox.append(kind(*self.me, *fields, **named))
+
+    def work(self, seconds, own_s=None):
+        if self.stage != "working" or self.stuck:
+            return False
+        self.step, self.done, self.stage = self.step + 1, self.done + 1, "boundary"
+        self.busy_s, self.work_s = self.busy_s + seconds, self.work_s + (own_s or seconds)
+        self.longest_s = max(self.longest_s, seconds) if self.done > 1 else 0.0
+        sums = self.busy_s, 0.0, self.longest_s, self.work_s, self.done
+        self.send(wire.Progress, self.step, 0.0, *sums)
+        self._go_on()
+        return True
+
+    def obey(self):
+        order = self.inbox.popleft()
+        if order.generation != self.me[0] or self.stage == "gone":
+            return
+        match order:
+            case wire.Verify():
+                damaged = (order.checkpoint.name, self.me[1]) in self.world.damaged
+                problem = wire.Problem.DAMAGED if damaged else None
+                self.send(wire.Verified, order.checkpoint.name, problem, "flipped" * damaged)
+            case wire.Resume():
+                self.step, self.stage = order.step or 0, "boundary"
+                self.world.resumes.append((*self.me, order.step))
+                self.send(wire.Ready)
+            case wire.Grant():
+                self.saves |= {order.save_at} - {None}
+                self.stop_at = order.save_at if order.stop else self.stop_at
+                self.through = order.through_step
+            case wire.Write() if order.ranks is None or self.me[1] in order.ranks:
+                self.world.written.add((order.checkpoint, self.me[1], self.saving))
+                shard = wire.Shard(self.me[1], "", 1, 0, "", 1, ())
+                full = self.world.disk_full
+                self.send(wire.Receipt, self.saving, None if full else shard, "disk full" * full)
+            case wire.SaveEnded():
+                self.saving = None
+            case wire.FinalSave():
+                self._snapshot()
+            case wire.Release():
+                self.exit(wire.STOPPED_EXIT if self.stage == "stopping" else 0)
+            case wire.Probe():
+                waits = not (self.stuck or self.busy)
+                where = f"train.py:{int(self.world.now) if self.busy else 1}"
+                self.send(wire.Probed, self.step, waiting=waits, ran=self.busy, stack=where)
+        self._go_on()
+
+    def exit(self, code):
+        self.stage = "gone"
+        self.send(wire.Exited, self.node, code)
+
+    def _go_on(self):
+        if self.stage != "boundary" or self.step > self.through:
+            return
+        if self.step in self.saves:
+            if self.saving is not None:
+                return
+            self.saves.remove(self.step)
+            self._snapshot()
+        if self.step == self.stop_at:
+            self.stage = "stopping"
+        elif self.step >= self.world.steps:
+            self.stage = "left"
+            self.send(wire.LeftLoop, self.step)
+        else:
+            self.stage = "working"
+
+    def _snapshot(self):
+        self.saving = self.step
+        self.snapshots.append(self.step)
+        self.send(wire.Saving)
+        self.send(wire.Snapshot, self.step, self.world.blocking_s)
+
+
+class World:
+    def __init__(self, size=3, steps=10**9, spares=0, ends_at=None, memory=None, **policy):
+        policy["interval"] = Interval.parse(policy.get("interval", "10steps"))
+        self.now, self.size, self.steps, self.blocking_s = 0.0, size, steps, 0.01
+        self.alive = [f"n{n}" for n in range(size + spares)]
+        allocation = Allocation(tuple(self.alive), size, ends_at=ends_at, spares=spares)
+        self.generation, self.live, self.quarantined = 1, [], []
+        self.coordinator = Coordinator(
+            Policy(**policy), allocation, facts.Claimed(1), memory or Memory(), self.now
+        )
+        self.ranks, self.storage, self.answers = [], deque(), deque()
+        self.done, self.told, self.resumes = [], [], []
+        self.written, self.damaged, self.disk_full, self.end = set(), set(), False, None
+        self.beat()
+
+    def events(self, kind):
+        logged = (action.event for action in self.done if isinstance(action, actions.Log))
+        return [event for event in logged if isinstance(event, kind)]
+
+    @property
+    def committed(self):
+        return [event.step for event in self.events(events.Committed)]
+
+    def tell(self, fact):
+        self.told.append((fact, self.now))
+        asked = self.coordinator.handle(fact, self.now)
+        self.done += asked
+        for action in asked:
+            self._perform(action)
+        return asked
+
+    def beat(self):
+        for node in self.alive:
+            self.tell(facts.Heard(node))
+
+    def store(self):
+        match action := self.storage.popleft():
+            case actions.Claim():
+                self.generation += 1
+                self.tell(facts.Claimed(self.generation, (*self.live,), (*self.quarantined,)))
+            case actions.Prepare():
+                self.tell(facts.Stored(action.checkpoint))
+            case actions.Commit():
+                self.live.append(wire.Checkpoint(action.checkpoint, action.step, "", self.now, 1))
+                self.tell(facts.Stored(action.checkpoint, committed=self.live[-1]))
+            case actions.Quarantine():
+                self.live.remove(action.checkpoint)
+                self.quarantined.append(action.checkpoint)
+                self.tell(facts.Stored(action.checkpoint.name))
+
+    def deliveries(self):
+        """All that could happen next without time passing."""
+        moves = [self.store] if self.storage else []
+        moves += [lambda: self.tell(self.answers.popleft())] if self.answers else []
+        for rank in self.ranks:
+            moves += [rank.obey] if rank.inbox else []
+            moves += [lambda box=rank.outbox: self.tell(box.popleft())] if rank.outbox else []
+        return moves
+
+    def settle(self):
+        while moves := self.deliveries():
+            moves[0]()
+
+    def wait(self, seconds):
+        until = self.now + seconds
+        while self.now < until and not self.end:
+            due = self.coordinator.next_deadline_s()
+            self.now = max(self.now, min(until, self.now + 5, until if due is None else due))
+            self.beat()
+            if due is not None and self.now >= due:
+                self.tell(facts.Tick())
+                self.settle()
+
+    def train(self, steps, seconds=1.0, own_s=None):
+        """Steps as a collective makes them: if one rank is stuck, all are."""
+        for _ in range(steps):
+            self.settle()
+            generation = self.generation
+            self.wait(seconds)
+            if generation == self.generation and not any(rank.stuck for rank in self.ranks):
+                for rank, own in zip(self.ranks, own_s or itertools.repeat(None), strict=False):
+                    rank.work(seconds, own)
+            self.settle()
+
+    def _perform(self, action):
+        match action:
+            case actions.Tell():
+                for rank in self.ranks:
+                    rank.inbox.append(action.order)
+            case actions.Launch():
+                self.ranks = [Rank(self, action.generation, *on) for on in enumerate(action.nodes)]
+            case actions.Clear():
+                for rank in self.ranks:
+                    rank.stage = "gone"
+                self.answers += (facts.NodeCleared(action.generation, n) for n in self.alive)
+            case actions.CheckNode() if action.node in self.alive:
+                self.answers.append(facts.NodeChecked(action.node))
+            case actions.End():
+                self.end = action
+            case _ if isinstance(action, actions.StoreAction):
+                self.storage.append(action)

@@ -103,8 +103,12 @@ class _Walker:
             self._spend(allocation.end, Part.STARTUP)
             return
         final = allocation.generations[-1]
-        if final.blind == OPAQUE or (final.start_step is not None and not final.spans):
+        if Part.USEFUL in final.blind or (final.start_step is not None and not final.spans):
             rest = Part.UNACCOUNTED if final.blind else Part.REQUEUE
+        elif Part.HANG in final.blind or (
+            final.blind and not (final.interruption or final.loop_ended_at)
+        ):
+            rest = Part.UNACCOUNTED
         elif last and final.interruption and not final.interruption.planned:
             rest = Part.HANG
         else:
@@ -113,21 +117,26 @@ class _Walker:
 
     def _generation(self, generation: Generation, kept_to: int | None, then: Part) -> None:
         self._blocked = _Blocked(generation.saves)
-        self._spend(generation.launched_at, Part.STARTUP)
+        lead = Part.UNACCOUNTED if Part.STARTUP in generation.blind else Part.STARTUP
+        self._spend(generation.launched_at, lead)
         interruption = generation.interruption
         fault_at = interruption.fault_at if interruption else None
-        if generation.blind != OPAQUE:
+        if lead is Part.UNACCOUNTED and generation.spans:
+            self._spend(generation.spans[0].since, lead)
+        elif generation.blind != OPAQUE:
             self._spend(generation.restore_began_at, Part.STARTUP)
             resumed = generation.checkpoint or generation.start_step
             self._spend(generation.restored_at, Part.RESTORE if resumed else Part.STARTUP)
         self._train(generation, kept_to)
         tail = self._tail(generation, then, fault_at)
         self._spend(generation.ended_at if fault_at is None else fault_at, tail)
-        self._spend(generation.ended_at, tail if tail is Part.UNACCOUNTED else Part.HANG)
+        is_known = tail is not Part.UNACCOUNTED or (interruption and interruption.timeout_s)
+        self._spend(generation.ended_at, Part.HANG if is_known else tail)
 
     def _train(self, generation: Generation, kept_to: int | None) -> None:
         for span in generation.spans:
-            self._spend(span.since, Part.STARTUP if span.warm_up else Part.UNACCOUNTED)
+            is_first = span is generation.spans[0]
+            self._spend(span.since, Part.STARTUP if is_first else Part.UNACCOUNTED)
             self._span(span, kept_to)
         # A checkpoint can prove steps that a log cut short never showed.
         seen = generation.spans[-1].to_step if generation.spans else generation.start_step
@@ -138,7 +147,7 @@ class _Walker:
     def _tail(self, generation: Generation, then: Part, fault_at: float | None) -> Part:
         """Books the wait for a last save, and names what the time after it was."""
         interruption = generation.interruption
-        if generation.blind == OPAQUE:
+        if Part.USEFUL in generation.blind:
             return Part.UNACCOUNTED
         if generation.start_step is None:
             restoring = generation.restore_began_at is not None

@@ -23,6 +23,7 @@ from keepstep.events.types import Cause, Outcome
 
 _LAST_INSTANT = 1e11
 _LAST_STEP = 2**53
+_MOST_NOTES = 5
 # Ranks that keep their own loop report their saves and nothing between them.
 _OWN_LOOP = frozenset({Part.STRAGGLER, Part.PHASES, Part.HANG})
 
@@ -78,6 +79,7 @@ class _Reader:
         self._saves: dict[str, Save] = {}
         self._outcome: Outcome | None = None
         self._attached = False
+        self._notes: list[str] = []
 
     def take(self, event: events.Event) -> None:
         if isinstance(event, events.Allocated):
@@ -88,6 +90,12 @@ class _Reader:
         match event:
             case events.Allocated() | events.IntervalSet() | events.SavePostponed():
                 pass
+            case events.Inspected() | events.SaveFailed():
+                pass
+            case events.Replaced():
+                self._notes.append(f"{event.spare} took the place of {event.node}: {event.reason}")
+            case events.SpareLost():
+                self._notes.append(f"The spare {event.node} was lost: {event.reason}")
             case events.Launched():
                 self._begin(event)
                 allocation.nodes = allocation.nodes or len(event.nodes) or None
@@ -105,6 +113,7 @@ class _Reader:
 
     def finish(self, name: str) -> Run:
         run = Run(name, ["event log"], self.allocations, Status.OPEN, supervised=True)
+        run.notes += self._notes[-_MOST_NOTES:] + _stragglers(run)
         if self._outcome in (Outcome.FINISHED, Outcome.CLOSED):
             run.status = Status.FINISHED
         elif self._outcome or (self._generation and self._generation.interruption):
@@ -181,6 +190,8 @@ class _Reader:
                 self._restored(generation, event)
             case events.Steps() if event.to_step > event.from_step:
                 self._steps(generation, event)
+            case events.Slowed():
+                _slowed(generation, event)
             case events.SaveStarted():
                 self._attached = True
                 generation.saves.append(Save(event.step, event.at, max(event.blocking_s, 0.0)))
@@ -238,6 +249,23 @@ class _Reader:
         generation.interruption, generation.ended_at = interruption, event.at
         if event.step is not None and generation.last_step is not None:
             generation.last_step = max(generation.last_step, event.step)
+
+
+def _slowed(generation: Generation, event: events.Slowed) -> None:
+    # A spell is noticed a few steps late, so it may have begun in the span before.
+    for span in generation.spans[-2 if event.began else -1 :]:
+        span.is_slowed = span.is_slowed or span.to_step == event.to_step
+        if not event.shared and not span.warm_up:
+            span.straggler_s = (
+                max(event.excess_s, 0.0) * span.steps / max(event.to_step - event.from_step, 1)
+            )
+            span.straggler = f"rank {event.rank}" + (f" on {event.node}" if event.node else "")
+
+
+def _stragglers(run: Run) -> list[str]:
+    spans = (span for generation in run.generations() for span in generation.spans)
+    names = list(dict.fromkeys(span.straggler for span in spans if span.straggler))
+    return [f"The others waited for {', '.join(names[:_MOST_NOTES])}."] if names else []
 
 
 def extend(allocation: Allocation, end: float) -> None:

@@ -179,3 +179,17 @@ def _run_of(attempts: list[Attempt]) -> Run:
             allocation.submitted_at = None
     run.notes.append("sacct cannot show steps or saves; add the job's output with --log.")
     return run
+
+
+def with_verdicts(attempts: pl.DataFrame, runs: list[Run]) -> pl.DataFrame:
+    """The table of attempts, with the causes that the runs' own records show."""
+    rows = [
+        (a.job_id, int(a.start), blow.cause.value, blow.planned, blow.evidence, blow.node)
+        for run in runs
+        for a in run.allocations
+        if a.state and a.start is not None and a.generations
+        if (blow := a.generations[-1].interruption)
+    ]
+    schema = attempts.select("job_id", "start", "cause", "planned", "evidence", "node").schema
+    verdicts = pl.DataFrame(rows, schema, orient="row").unique(["job_id", "start"])
+    return attempts.update(verdicts, on=["job_id", "start"])

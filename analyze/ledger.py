@@ -70,12 +70,14 @@ def draw_up(run: Run, ideal_step_s: float | None = None) -> Ledger:
     ledger = Ledger(
         run=run,
         steps=_steps(run, generations, line),
-        checkpoints=_checkpoints(generations, saves),
+        checkpoints=_checkpoints(run, generations, saves),
         interruptions=recoveries(run, line),
         queue_s=_queue_s(run),
         background_write_s=_background_s(run, saves),
         notes=list(run.notes),
     )
+    if ledger.checkpoints.started is not None and any(Part.REWORK in g.blind for g in generations):
+        ledger.bounds["checkpoints"] = AT_LEAST  # a source may not show its saves
     size = run.samples_per_step or 1
     given_s = ideal_step_s / size if ideal_step_s else None
     pace_s = given_s or _pace_s(generations, 0.25)
@@ -96,19 +98,23 @@ def draw_up(run: Run, ideal_step_s: float | None = None) -> Ledger:
 
 
 def median_step_s(run: Run) -> float | None:
-    pace_s = _pace_s(list(run.generations()), 0.5)
-    return run.median_step_s or (pace_s and pace_s * (run.samples_per_step or 1))
+    times_s = run.step_times_s
+    pace_s = statistics.median(times_s) if times_s else _pace_s(list(run.generations()), 0.5)
+    return pace_s * (run.samples_per_step or 1) if pace_s else None
 
 
 def _pace_s(generations: Sequence[Generation], quantile: float) -> float | None:
     """Of the spans' median steps, each weighed by its number of steps."""
     spans = [span for generation in generations for span in generation.spans]
     steady: list[Span] = [span for span in spans if not span.warm_up] or spans
+    if quantile < 0.5:  # a slow spell is not the ideal, however long it lasts
+        steady = [span for span in steady if not span.is_slowed] or steady
     remaining = quantile * sum(span.steps for span in steady)
     for span in sorted(steady, key=lambda span: span.median_s):
         remaining -= span.steps
         if remaining <= 0:
-            return span.median_s
+            own_s = span.median_s - span.straggler_s / span.steps if quantile < 0.5 else 0.0
+            return own_s if own_s > 0 else span.median_s
     return None
 
 
@@ -121,7 +127,10 @@ def _divide_work(kept: Books, pace_s: float) -> float:
             seconds = min(seconds, work.span.steps * pace_s)
             kept.seconds[work.allocation, Part.STARTUP] += work.seconds - seconds
         share = work.kept_steps / work.span.steps
-        surviving[work.allocation] += seconds * share
+        # What the supervisor put down to one rank, as far as the steps were really late.
+        waited_s = min(work.span.straggler_s, max(seconds - work.span.steps * pace_s, 0.0))
+        kept.seconds[work.allocation, Part.STRAGGLER] += waited_s * share
+        surviving[work.allocation] += (seconds - waited_s) * share
         kept.seconds[work.allocation, Part.REWORK] += seconds * (1 - share)
     total_s, steps = sum(surviving.values()), sum(work.kept_steps for work in kept.work)
     if not (steps and total_s):
@@ -186,7 +195,11 @@ def _label_unknowns(ledger: Ledger, generations: list[Generation], *, certain: b
     if not run.dated and len(run.allocations) > 1:
         ledger.seconds[Part.REQUEUE] = ledger.hours[Part.REQUEUE] = None
     if not run.supervised and any(allocation.state is None for allocation in run.allocations):
-        ledger.bounds["wall_s"] = AT_LEAST
+        # A log begins after its job does, and ends before it.
+        for name in ("wall_s", Part.STARTUP):
+            ledger.bounds[name] = AT_LEAST
+        if ledger.seconds[Part.REQUEUE]:
+            ledger.bounds[Part.REQUEUE] = AT_MOST
     if run.status is Status.OPEN and ledger.steps.retained is not None:
         ledger.notes.append("No source shows the end of the run; the ledger stops where they do.")
 
@@ -197,7 +210,9 @@ def _steps(run: Run, generations: list[Generation], line: lineage.Lineage) -> St
     last = None
     for generation, kept_to in zip(generations, line.kept_to, strict=True):
         if generation.start_step is not None:
-            last = generation.last_step if generation.first_step is not None else last
+            if generation.first_step is not None:
+                seen = generation.last_seen
+                last = generation.last_step if seen is None else seen
             done += max(generation.last_step or 0, kept_to or 0, generation.start_step)
             done -= generation.start_step
             retained += 0 if kept_to is None else kept_to - generation.start_step
@@ -214,8 +229,9 @@ def _steps(run: Run, generations: list[Generation], line: lineage.Lineage) -> St
     )
 
 
-def _checkpoints(generations: list[Generation], saves: list[Save]) -> Checkpoints:
-    if not saves and all(generation.blind == OPAQUE for generation in generations):
+def _checkpoints(run: Run, generations: list[Generation], saves: list[Save]) -> Checkpoints:
+    has_log = not run.supervised and run.sources != ["sacct"]
+    if not (saves or has_log) and all(generation.blind == OPAQUE for generation in generations):
         return Checkpoints()
     ends_known = all(save.committed is not None for save in saves)
     return Checkpoints(

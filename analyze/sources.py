@@ -1,5 +1,6 @@
 """Reads whatever the user named, and joins it into one timeline."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,6 +11,7 @@ from keepstep.analyze.sacct import Accounting, Selection
 from keepstep.analyze.timeline import Run, Timeline
 from keepstep.analyze.zones import Zone
 from keepstep.errors import InputError, SlurmError
+from keepstep.units import count
 
 MAX_REPORTED_ATTEMPTS = 100_000
 
@@ -24,6 +26,7 @@ class Sources:
     zone: Zone = None
     patterns: Sequence[str] = ()
     ask_sacct: bool = True
+    need_sacct: bool = False  # even beside logs
     timeout_s: float = 30.0
 
 
@@ -33,9 +36,16 @@ def gather(
     if [*sources.runs, *sources.sacct, *sources.logs].count("-") > 1:
         raise InputError("standard input (-) can be read only once")
     runs = [eventlog.read(path, warn) for path in dict.fromkeys(sources.runs)]
-    accounting = _accounting(sources, _job_ids(runs), warn, progress, needed=not runs)
+    logs = None
+    if sources.logs:
+        from keepstep.analyze.logs.reading import Logs
+
+        logs = Logs(sources.logs, sources.patterns, sources.zone, warn, progress)
+    job_ids = _job_ids(runs) + (logs.job_ids if logs else [])
+    needed = sources.need_sacct or not (runs or logs)
+    accounting = _accounting(sources, job_ids, warn, progress, needed=needed)
     if accounting is None:
-        return Timeline(runs)
+        return Timeline(runs + (logs.runs(None, chosen=False) if logs else []))
     attempts = sources.selection.apply(accounting.attempts, accounting.source)
     if sources.selection.job_ids and attempts.is_empty():
         raise InputError(f"{accounting.source}: has no job {', '.join(sources.selection.job_ids)}")
@@ -44,13 +54,26 @@ def gather(
         rows = joining.rows(sacct.whole_jobs(own))
         for run in runs:
             joining.join_supervised(run, rows, warn)
-        attempts = _unclaimed(attempts, runs)
-    return Timeline(runs, attempts, accounting.skipped_lines)
+    if logs:
+        runs += logs.runs(attempts, chosen=bool(sources.selection.job_ids))
+    if not runs:
+        return Timeline(runs, attempts, accounting.skipped_lines, attempts)
+    judged = joining.with_verdicts(attempts, runs)
+    return Timeline(runs, _unclaimed(attempts, runs), accounting.skipped_lines, judged)
 
 
 def runs_to_report(timeline: Timeline, sources: Sources) -> list[Run]:
     """The runs that were named, or else those that sacct alone shows."""
     if timeline.runs or timeline.attempts is None:
+        if (
+            sources.logs
+            and timeline.attempts is not None
+            and (left := timeline.attempts["ran"].sum())
+        ):
+            timeline.runs[0].notes.append(
+                f"Left out {count(int(left), 'attempt')} that sacct shows and no log does; "
+                "keepstep history covers them."
+            )
         return timeline.runs
     if timeline.attempts.height > MAX_REPORTED_ATTEMPTS:
         raise InputError(
@@ -91,7 +114,9 @@ def _accounting(
     try:
         return sacct.query(replace(sources.selection, job_ids=job_ids), warn, sources.timeout_s)
     except (SlurmError, InputError) as error:
-        warn(f"{error}; working from the event log alone")
+        # Logs are often read far from their cluster.
+        if sources.runs or sources.selection.job_ids or shutil.which("sacct"):
+            warn(f"{error}; working from the {'event log' if sources.runs else 'logs'} alone")
         return None
 
 

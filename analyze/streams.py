@@ -32,13 +32,13 @@ def label(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def chunks(path: str, progress: Progress | None = None) -> Iterator[bytes]:
+def chunks(path: str, progress: Progress | None = None, size: int = 0) -> Iterator[bytes]:
     """The file's text as UTF-8, or nearly: other bytes pass through. `-` is standard input."""
     try:
         with contextlib.ExitStack() as stack:
             file = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
             done = 0
-            for chunk in _decoded(_unpacked(file, label(path))):
+            for chunk in _decoded(_unpacked(file, label(path)), size or BLOCK_BYTES):
                 yield chunk
                 done += len(chunk)
                 if progress:
@@ -64,18 +64,18 @@ def _unpacked(file: BinaryIO, name: str) -> _Readable:
     return file
 
 
-def _decoded(file: _Readable) -> Iterator[bytes]:
-    chunk = file.read(max(BLOCK_BYTES, 8))
+def _decoded(file: _Readable, size: int) -> Iterator[bytes]:
+    chunk = file.read(max(size, 8))
     if encoding := _wide_encoding(chunk):
         decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
         while chunk:
             yield decoder.decode(chunk).encode()
-            chunk = file.read(BLOCK_BYTES)
+            chunk = file.read(size)
         return
     chunk = chunk.removeprefix(codecs.BOM_UTF8)
     while chunk:
         yield chunk
-        chunk = file.read(BLOCK_BYTES)
+        chunk = file.read(size)
 
 
 def _wide_encoding(head: bytes) -> str | None:

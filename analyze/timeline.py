@@ -52,6 +52,9 @@ class Span:
     median_s: float
     phase_s: float = 0.0
     warm_up: bool = False
+    is_slowed: bool = False
+    straggler: str | None = None
+    straggler_s: float = 0.0  # spent waiting for one slow rank
 
     @property
     def steps(self) -> int:
@@ -81,6 +84,7 @@ class Interruption:
     rank: int | None = None
     node: str | None = None
     own_bug: bool = False
+    timeout_s: float | None = None  # that ran out before the fault was noticed
 
 
 @dataclass(slots=True)
@@ -93,6 +97,8 @@ class Generation:
     checkpoint: str | None = None
     first_step: int | None = None
     last_step: int | None = None
+    last_seen: int | None = None  # on a log's step lines, where other lines prove more
+    reach: int | None = None  # no further than this can it have come, unseen
     spans: list[Span] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     loop_ended_at: float | None = None
@@ -114,6 +120,17 @@ class Allocation:
     closed: bool = False  # its own source saw it end
     generations: list[Generation] = field(default_factory=list)
 
+    def shift(self, seconds: float) -> None:
+        """Moves every instant in it."""
+        records: list[object] = [self]
+        for generation in self.generations:
+            records += [generation, *generation.spans, *generation.saves, generation.interruption]
+        for record in records:
+            for name in getattr(record, "__slots__", ()):
+                is_instant = name in ("start", "end", "since", "at") or name.endswith("_at")
+                if is_instant and (at := getattr(record, name)) is not None:
+                    setattr(record, name, at + seconds)
+
 
 @dataclass(slots=True)
 class Run:
@@ -123,7 +140,7 @@ class Run:
     status: Status
     supervised: bool = False
     dated: bool = True  # otherwise instants count from an arbitrary origin
-    median_step_s: float | None = None
+    step_times_s: list[float] = field(default_factory=list)  # where a log shows single ones
     samples_per_step: int | None = None  # set where "steps" count samples
     step_unit: str = "steps"
     notes: list[str] = field(default_factory=list)
@@ -143,3 +160,5 @@ class Timeline:
     runs: list[Run]
     attempts: pl.DataFrame | None = None  # see `sacct.attempts.fold`
     skipped_lines: int = 0
+    # Those of the runs too, with the causes that their logs show.
+    every_attempt: pl.DataFrame | None = None

@@ -300,7 +300,8 @@ def _explain(advice: Advice) -> None:
     if advice.goodput < _HOPELESS:
         notes.append(
             "Failures come faster than the job can restart and save, so it could never finish "
-            "in practice. No interval mends that: make saves or restarts cheaper, or the job smaller."
+            "in practice. No interval mends that: make saves or restarts cheaper, or the job "
+            "smaller."
         )
     if advice.interval_s <= model.costs.lag_s:
         notes.append("The commit lag sets the interval, because only one save is in flight.")

@@ -46,7 +46,7 @@ def _median(values: Sequence[float | None], noun: str, remark: str = "") -> Figu
 
 
 def _past_the_first(saves: list[list[Save]]) -> tuple[list[Save], str]:
-    """A process's first save allocates buffers and plans its layout, and can be many times slower."""
+    """A process's first save allocates buffers and plans its layout, and can be far slower."""
     if later := [save for own in saves for save in own[1:]]:
         return later, ", not counting first saves"
     return [save for own in saves for save in own], "; a first save, which is often slow"

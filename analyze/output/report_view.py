@@ -18,6 +18,8 @@ from keepstep.analyze.timeline import Part, Status
 from keepstep.analyze.zones import Zone
 from keepstep.units import count
 
+TIME, EVIDENCE, LEVERS = "Where the time went", "Evidence", "What would win it back"
+
 
 def view(report: Report, zone: Zone, most_rows: int) -> View:
     ledger, run = report.total, report.total.run
@@ -40,7 +42,7 @@ def view(report: Report, zone: Zone, most_rows: int) -> View:
 
 
 def _with_article(source: str) -> str:
-    return "the event log" if source == "event log" else source
+    return f"the {source}" if source.endswith("log") else source
 
 
 def _headlines(ledger: Ledger) -> list[tuple[str, str, str]]:
@@ -76,7 +78,7 @@ def _time(ledger: Ledger) -> Table:
         f"Not in the sum: the first queue wait ({duration(ledger.queue_s)}) and writing in the "
         f"background ({duration(ledger.background_write_s)})."
     )
-    return Table("Where the time went", headers, rows if ledger.wall_s is not None else [], caption)
+    return Table(TIME, headers, rows if ledger.wall_s is not None else [], caption)
 
 
 def _progress(ledger: Ledger) -> Table:
@@ -96,6 +98,8 @@ def _progress(ledger: Ledger) -> Table:
         rows.append(["step time", f"median {duration(steps.median_s)}, {ideal}"])
     if saves.started is not None:
         line = f"{saves.started:,} started, {number(saves.committed)} committed"
+        if "checkpoints" in ledger.bounds:
+            line = f"at least {line}" if saves.started else "none shown"
         if saves.blocking_s is not None:
             line += f"; a save blocks for {duration(saves.blocking_s)}"
         if saves.lag_s:
@@ -165,7 +169,7 @@ def _evidence(ledger: Ledger, most: int) -> Table:
         places = (("job", blow.job_id), ("node", blow.node), ("rank", blow.rank))
         where = ", ".join(f"{name} {value}" for name, value in places if value is not None)
         rows.append([str(index), plain(blow.evidence, 400) + (f" [{where}]" if where else "")])
-    return Table("Evidence", [">", ""], rows)
+    return Table(EVIDENCE, [">", ""], rows)
 
 
 def _levers(report: Report) -> Table:
@@ -179,4 +183,4 @@ def _levers(report: Report) -> Table:
         for lever in report.levers
     ]
     headers = [*([f">{unit}-hours"] if unit else []), ">time", ""]
-    return Table("What would win it back", headers, rows, "Levers overlap, so they do not add up.")
+    return Table(LEVERS, headers, rows, "Levers overlap, so they do not add up.")

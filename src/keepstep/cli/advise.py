@@ -6,6 +6,7 @@ import click
 
 from keepstep.cli.params import DURATION, POSITIVE_DURATION, Parsed
 from keepstep.cli.report import (
+    check_outputs,
     html_option,
     listed,
     names_records,
@@ -49,8 +50,9 @@ def command(runs: tuple[str, ...], **given: Any) -> None:
     if given["value"] and given["as_json"]:
         raise click.UsageError("give --value or --json, not both")
     from keepstep.analyze.advise.advice import FLAGS, Question, advise
-    from keepstep.analyze.output import advice_view, documents, terminal
+    from keepstep.analyze.output import advice_view, documents, exports, terminal
 
+    is_piped = check_outputs(runs, given)
     question = Question(
         given={name: given[name] for name in FLAGS if given[name] is not None},
         at=given["at"],
@@ -61,6 +63,10 @@ def command(runs: tuple[str, ...], **given: Any) -> None:
     advice = advise(question, read(runs, given)[1] if runs or names_records(given) else None)
     if given["value"] == "steps" and advice.interval_steps is None:
         raise click.UsageError("--value steps needs --step-time, or a source that shows steps")
+    if given["html"]:
+        from keepstep.analyze.output import page
+
+        exports.write(given["html"], page.of_advice(advice).encode())
     if given["value"]:
         seconds = (
             f"{advice.interval_s:.0f}" if advice.interval_s >= 100 else f"{advice.interval_s:.3g}"
@@ -68,5 +74,5 @@ def command(runs: tuple[str, ...], **given: Any) -> None:
         click.echo(advice.interval_steps if given["value"] == "steps" else seconds)
     elif given["as_json"]:
         click.echo(documents.dumps(documents.advice(advice)))
-    else:
+    elif not is_piped:
         terminal.show(advice_view.view(advice), [terminal.bars(*advice_view.rungs(advice))])

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from keepstep.cli.report import export_options, html_option, read, source_options
+from keepstep.cli.report import check_outputs, export_options, html_option, read, source_options
 
 
 @click.command()
@@ -24,17 +24,27 @@ def command(every_row: bool, exclude_list: bool, **given: Any) -> None:
       sacct -P -D -o ALL | keepstep history --sacct -
     """
     from keepstep.analyze import history
-    from keepstep.analyze.output import documents, history_view, terminal
+    from keepstep.analyze.output import documents, exports, history_view, metrics, terminal
 
-    named, timeline = read((), given)
-    attempts = timeline.attempts
+    is_piped = check_outputs((), given)
+    named, timeline = read((), given, need_sacct=True)
+    attempts = timeline.every_attempt
     assert attempts is not None
     summary = history.summarize(attempts, terminal.warn)
+    if given["csv"] or given["parquet"]:
+        exports.tables(documents.attempt_table(attempts), given["csv"], given["parquet"])
+    if given["prometheus"]:
+        exports.write(given["prometheus"], metrics.of_history(summary).encode())
+    if given["html"]:
+        from keepstep.analyze.output import page
+
+        text = page.of_history(attempts, timeline.skipped_lines, summary, named.zone)
+        exports.write(given["html"], text.encode())
     if exclude_list:
         click.echo(summary.exclude or "")
     elif given["as_json"]:
         click.echo(documents.history(attempts, timeline.skipped_lines, summary))
-    else:
+    elif not is_piped:
         most = None if every_row else 40
         terminal.show(
             history_view.view(attempts, timeline.skipped_lines, summary, named.zone, most)

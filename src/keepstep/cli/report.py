@@ -1,5 +1,6 @@
 """`keepstep report`, and the options that every command which reads records shares."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from keepstep.analyze.timeline import Timeline
 
 Command = Callable[..., None]
-OUTPUT = click.Path(dir_okay=False, path_type=Path)
+OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 _JOB_ID = re.compile(r"[0-9]{1,10}(?:[_+][0-9]{1,10})?")
 
 
@@ -66,7 +67,9 @@ export_options = options(
 )
 
 
-def read(runs: Sequence[str], given: dict[str, Any]) -> tuple["Sources", "Timeline"]:
+def read(
+    runs: Sequence[str], given: dict[str, Any], *, need_sacct: bool = False
+) -> tuple["Sources", "Timeline"]:
     from keepstep.analyze import sources, zones
     from keepstep.analyze.output import terminal
     from keepstep.analyze.sacct import Selection
@@ -94,10 +97,30 @@ def read(runs: Sequence[str], given: dict[str, Any]) -> tuple["Sources", "Timeli
         zone=zone,
         patterns=given["patterns"],
         ask_sacct=not given["no_sacct"],
+        need_sacct=need_sacct,
         timeout_s=min(given["sacct_timeout"], 86400),
     )
     with terminal.progress() as progress:
         return named, sources.gather(named, terminal.warn, progress)
+
+
+def check_outputs(runs: Sequence[str], given: dict[str, Any]) -> bool:
+    """Before the reading, which may be long. True if one of them takes standard output."""
+    paths = {f"--{n}": given[n] for n in ("html", "csv", "parquet", "prometheus") if given.get(n)}
+    piped = [flag for flag, path in paths.items() if str(path) == "-"]
+    if len(piped) + given["as_json"] > 1:
+        raise InputError(f"{piped[0]} - takes standard output, which another output needs too")
+    inputs = (*runs, *given["sacct"], *given["log"], *given["patterns"])
+    taken = {os.path.realpath(path) for path in inputs}
+    for flag, path in paths.items():
+        if flag in piped:
+            continue
+        if os.path.realpath(path) in taken:
+            raise InputError(f"{flag} {path}: would overwrite an input or another output")
+        if not path.parent.is_dir():
+            raise InputError(f"{flag} {path}: there is no folder {path.parent}")
+        taken.add(os.path.realpath(path))
+    return bool(piped)
 
 
 def names_records(given: dict[str, Any]) -> bool:
@@ -108,6 +131,7 @@ def names_records(given: dict[str, Any]) -> bool:
 @click.command()
 @click.argument("runs", nargs=-1, metavar="[RUN]")
 @click.option("--step-time", type=POSITIVE_DURATION, help="The ideal step. [default: estimated]")
+@click.option("--gpus", type=click.IntRange(1, 10**7), metavar="N", help="Where no source says.")
 @source_options
 @html_option
 @export_options
@@ -123,11 +147,23 @@ def command(runs: tuple[str, ...], step_time: float | None, **given: Any) -> Non
     if not (runs or names_records(given)):
         raise click.UsageError("give a run's folder, --log FILE, --sacct FILE or -j JOBID")
     from keepstep.analyze import report, sources
-    from keepstep.analyze.output import documents, report_view, terminal
+    from keepstep.analyze.output import documents, exports, metrics, report_view, terminal
 
+    is_piped = check_outputs(runs, given)
     named, timeline = read(runs, given)
-    found = report.make(sources.runs_to_report(timeline, named), step_time)
+    chosen = sources.runs_to_report(timeline, named)
+    for allocation in (allocation for run in chosen for allocation in run.allocations):
+        allocation.gpus = allocation.gpus or given["gpus"]
+    found = report.make(chosen, step_time)
+    if given["csv"] or given["parquet"]:
+        exports.tables(exports.ledger_table(found), given["csv"], given["parquet"])
+    if given["prometheus"]:
+        exports.write(given["prometheus"], metrics.of_report(found).encode())
+    if given["html"]:
+        from keepstep.analyze.output import page
+
+        exports.write(given["html"], page.of_report(found, named.zone).encode())
     if given["as_json"]:
         click.echo(documents.dumps(documents.report(found)))
-    else:
+    elif not is_piped:
         terminal.show(report_view.view(found, named.zone, most_rows=15))

@@ -1,0 +1,154 @@
+"""Makes a run of one job's logs, inside the attempts that sacct shows for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from keepstep.analyze.joining import Attempt
+from keepstep.analyze.logs import progress, segments, verdict
+from keepstep.analyze.logs.files import Job
+from keepstep.analyze.logs.progress import Reading
+from keepstep.analyze.logs.segments import Segment
+from keepstep.analyze.timeline import OPAQUE, Allocation, Generation, Interruption, Run, Status
+from keepstep.config.log_formats import Catalog, Kind
+from keepstep.events.types import Cause
+
+_ESTIMATED = (
+    "The log does not time some saves or evaluations, so each is charged with the delay of the "
+    "steps around it."
+)
+
+
+def run_of(
+    job: Job, catalog: Catalog, attempts: list[Attempt], warn: Callable[[str], None]
+) -> Run | None:
+    """None if the logs show nothing. `attempts` are the job's own, oldest first."""
+    attempts = _that_fit(job, [a for a in attempts if a.start is not None], warn)
+    found = segments.cut(job, catalog, [attempt.start or 0 for attempt in attempts])
+    if not attempts:
+        found = [s for s in found if any(mark.kind is not Kind.CLOCK for mark in s.marks)]
+    if not found:
+        return None
+    form = found[0].form
+    source = (
+        f"{form.name.removesuffix(' blocks').removesuffix(' checkpoints')} log" if form else "log"
+    )
+    run = Run(Path(job.stem).name, [source] + ["sacct"] * bool(attempts), [], Status.OPEN)
+    run.step_unit = form.unit if form else "steps"
+    homes = _homes(found, attempts)
+    by_attempt = {attempt: Allocation(attempt.start, attempt.until) for attempt in attempts}
+    readings, saved = [], set[int]()
+    for index, (segment, home) in enumerate(zip(found, homes, strict=True)):
+        allocation = by_attempt[home] if home else Allocation(None, None, _job_id(job, segment))
+        before = allocation.generations[-1].ended_at if allocation.generations else allocation.start
+        reading = progress.read(segment, saved, before)
+        saved.update(save.step for save in reading.generation.saves if save.step is not None)
+        closes = home if home and home not in homes[index + 1 : index + 2] else None
+        _end(segment, reading, closes, is_last=segment is found[-1])
+        allocation.generations.append(reading.generation)
+        allocation.gpus = reading.gpus
+        if home is None:
+            allocation.start = reading.generation.launched_at
+            allocation.end = reading.generation.ended_at
+            run.allocations.append(allocation)
+        readings.append(reading)
+    for attempt, allocation in by_attempt.items():
+        attempt.describe(allocation)
+        run.allocations.append(allocation if allocation.generations else attempt.allocation())
+    _conclude(run, readings, attempts)
+    return run
+
+
+def _that_fit(job: Job, attempts: list[Attempt], warn: Callable[[str], None]) -> list[Attempt]:
+    times = [m.at for log in job.logs for m in log.marks if m.at and m.kind is not Kind.CLOCK]
+    times = times or [mark.at for log in job.logs for mark in log.marks if mark.at]
+    sample = times[:: len(times) // 200 + 1]
+    inside = sum(any(attempt.holds(at) for attempt in attempts) for at in sample)
+    if attempts and inside < 0.75 * len(sample):
+        warn(
+            f"{job.logs[0].name}: its times are not those of job {attempts[0].job_id} in sacct, so "
+            "the two are not joined; if the log is from another time zone, give --timezone"
+        )
+        return []
+    return attempts
+
+
+def _homes(found: list[Segment], attempts: Sequence[Attempt]) -> list[Attempt | None]:
+    """Each segment's attempt. Those with no time take turns from the end, as a log may be cut."""
+    homes: list[Attempt | None] = []
+    place = len(attempts)
+    for segment in reversed(found):
+        if extent := segment.extent:
+            middle = (extent[0] + extent[1]) / 2
+            begun = sum((attempt.start or 0) <= middle for attempt in attempts)
+            place = min(max(begun - 1, 0), place)
+        else:
+            place = max(place - 1, 0)
+        homes.append(attempts[place] if attempts else None)
+    return homes[::-1]
+
+
+def _job_id(job: Job, segment: Segment) -> str | None:
+    said = (mark.said or {} for mark in (*segment.marks, *segment.loose_faults))
+    printed = next((words["job"] for words in said if "job" in words), None)
+    return printed or (job.job_ids[0] if len(job.printed_ids) <= 1 and job.job_ids else None)
+
+
+def _end(segment: Segment, reading: Reading, attempt: Attempt | None, *, is_last: bool) -> None:
+    """`attempt` is given for the last segment in it."""
+    generation, activity = reading.generation, reading.activity
+    slurm = attempt.interruption() if attempt else None
+    is_completed = attempt is not None and attempt.cause == Cause.COMPLETED
+    ended_at = attempt.end if attempt and attempt.end else generation.ended_at
+    is_timed = bool(attempt and attempt.end) or (ended_at or 0) > (activity.last_at or 0)
+    blow = verdict.judge(segment, activity, ended_at if is_timed else None, slurm)
+    if blow and is_completed and blow.cause is Cause.UNKNOWN:
+        blow = None
+    if blow is None and not (activity.is_finished or is_completed or is_last):
+        at_step = f" at step {generation.last_seen:,}" if generation.last_seen is not None else ""
+        evidence = f"{Path(segment.source).name}: stops{at_step}, with no sign of why"
+        blow = Interruption(None, Cause.UNKNOWN, None, evidence)
+    if blow and activity.is_finished and blow.planned and is_last:
+        blow = None if _is_safe(generation) else blow
+    if blow is None and (activity.is_finished or is_completed):
+        reading.activity = replace(activity, is_finished=True)
+        if generation.spans:
+            generation.loop_ended_at = generation.spans[-1].at
+    generation.interruption = blow
+    if blow and ended_at is not None:
+        # After a planned end, the rest of the attempt is winding down.
+        until = blow.at if blow.planned and blow.at else ended_at
+        generation.ended_at = max(generation.ended_at or 0, until, blow.at or 0)
+    if generation.spans:
+        last = generation.spans[-1]
+        room = ((generation.ended_at or last.at) - last.at) / (last.median_s or float("inf"))
+        generation.reach = max(generation.last_step or 0, last.to_step + int(room) + last.steps)
+    if generation.launched_at is None and attempt:
+        generation.launched_at, generation.ended_at = attempt.start, attempt.until
+
+
+def _is_safe(generation: Generation) -> bool:
+    """Whether the last step is in a checkpoint, for all that the log shows."""
+    saves = [save for save in generation.saves if save.committed is not False]
+    return not generation.saves or any(save.step == generation.last_step for save in saves)
+
+
+def _conclude(run: Run, readings: list[Reading], attempts: list[Attempt]) -> None:
+    last = run.allocations[-1].generations[-1]
+    if last.interruption:
+        run.status = Status.INTERRUPTED
+    elif last is readings[-1].generation:
+        run.status = Status.FINISHED if readings[-1].activity.is_finished else Status.OPEN
+    elif attempts[-1].cause == Cause.COMPLETED:
+        run.status = Status.FINISHED
+    run.dated = all(reading.is_dated for reading in readings)
+    if run.step_unit == "samples":
+        run.samples_per_step = next((r.batch_size for r in readings if r.batch_size), None)
+    run.step_times_s = [time_s for reading in readings for time_s in reading.step_times_s]
+    if any(reading.is_estimated for reading in readings):
+        run.notes.append(_ESTIMATED)
+    if any(g.blind == OPAQUE and g.start_step is None for g in run.generations()):
+        run.notes.append(
+            "Some attempts show no steps that keepstep knows: their output is missing, or its "
+            "format needs --patterns."
+        )

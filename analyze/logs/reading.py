@@ -1,0 +1,93 @@
+"""Reads the logs once, and makes runs of them when sacct has had its say."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import polars as pl
+
+from keepstep.analyze import joining, sacct, streams
+from keepstep.analyze.joining import Attempt
+from keepstep.analyze.logs import allocations, chains, files, sieve
+from keepstep.analyze.logs.files import Job
+from keepstep.analyze.timeline import Run
+from keepstep.analyze.zones import Zone
+from keepstep.config import log_formats
+from keepstep.errors import InputError
+from keepstep.units import count
+
+
+class Logs:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        patterns: Sequence[str],
+        zone: Zone,
+        warn: Callable[[str], None],
+        progress: streams.Progress | None = None,
+    ) -> None:
+        self._paths, self._warn = paths, warn
+        self._catalog = log_formats.load(patterns)
+        sieve.check(rule for rule in self._catalog.rules if rule.origin.startswith(tuple(patterns)))
+        self._jobs = files.read(paths, self._catalog, zone, warn, progress)
+
+    @property
+    def job_ids(self) -> list[str]:
+        return [job_id for job in self._jobs for job_id in job.job_ids]
+
+    def runs(self, table: pl.DataFrame | None, *, chosen: bool) -> list[Run]:
+        """`chosen` says that the user picked the jobs in `table`."""
+        by_id = self._attempts_by_id(table)
+        links, unread, claimed = [], [], set[Attempt]()
+        for job in self._jobs:
+            attempts = _named(job, by_id)
+            if table is not None and not attempts:
+                attempts = self._unnamed(job, table, chosen=chosen)
+            attempts = [attempt for attempt in attempts if attempt not in claimed]
+            if run := allocations.run_of(job, self._catalog, attempts, self._warn):
+                claimed.update(attempts if "sacct" in run.sources else ())
+                links.append(chains.Link(run, job.is_named))
+            else:
+                unread.append(job.logs[0].name)
+        advice = "no step, checkpoint or failure that keepstep knows; describe it with --patterns"
+        if not links:
+            raise InputError(f"{', '.join(map(streams.label, self._paths))}: shows {advice}")
+        if unread:
+            others = f" (and {count(len(unread) - 1, 'other log')})" if unread[1:] else ""
+            self._warn(f"{unread[0]}{others}: left out, as it shows {advice}")
+        return chains.link(links)
+
+    def _attempts_by_id(self, table: pl.DataFrame | None) -> dict[str, list[Attempt]]:
+        by_id: defaultdict[str, list[Attempt]] = defaultdict(list)
+        ids = self.job_ids + [number for job in self._jobs for number in job.numbers]
+        if table is not None and ids:
+            own = sacct.Selection(ids).apply(table, "sacct")
+            for attempt in joining.rows(sacct.whole_jobs(own)):
+                for name in {attempt.job_id, attempt.raw_id, attempt.job_id.partition("+")[0]}:
+                    by_id[name or ""].append(attempt)
+        return by_id
+
+    def _unnamed(self, job: Job, table: pl.DataFrame, *, chosen: bool) -> list[Attempt]:
+        """For a log that does not name its job: the one job that ran when it was written."""
+        times = [mark.at for log in job.logs for mark in log.marks if mark.at is not None]
+        if not job.is_named or (job.printed_ids and not chosen):
+            return []
+        ran = sacct.whole_jobs(table).filter("ran")
+        if times:
+            covers = [
+                (pl.col("start") - 5 <= at) & (pl.col("end") + 5 >= at).fill_null(True)
+                for at in (times[0], times[len(times) // 2], times[-1])
+            ]
+            fits = ran.filter(pl.any_horizontal(covers))["job_id"]
+            ran = ran.filter(pl.col("job_id").is_in(fits.to_list())) if fits.len() else ran
+        if ran["job_id"].n_unique() == 1 or (chosen and len(self._jobs) == 1):
+            return joining.rows(ran)
+        if ran.height:
+            self._warn(f"{job.logs[0].name}: does not say which job in sacct it is from; give -j")
+        return []
+
+
+def _named(job: Job, by_id: dict[str, list[Attempt]]) -> list[Attempt]:
+    for ids in (job.job_ids, job.numbers):
+        if found := {attempt for job_id in ids for attempt in by_id.get(job_id, ())}:
+            return sorted(found, key=lambda attempt: attempt.start or 0)
+    return []

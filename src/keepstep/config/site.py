@@ -1,6 +1,7 @@
 """A site's file: what its Slurm, software and storage require. An unknown key is an error."""
 
 import codecs
+import datetime
 import difflib
 import os
 import re
@@ -96,8 +97,8 @@ class Site(Struct, frozen=True):
     def longest_time_s(self, nodes: int, rules: Partition) -> float | None:
         tiers = [tier for tier in self.sbatch.time_by_size if tier.from_nodes <= nodes]
         tier = max(tiers, key=lambda tier: tier.from_nodes, default=None)
-        limits = (rules.time_limit, tier.time if tier else None)
-        return min((wall_time_s(limit) for limit in limits if limit is not None), default=None)
+        limit = rules.time_limit or (tier.time if tier else None)
+        return None if limit is None else wall_time_s(limit)
 
 
 def wall_time_s(value: str | int) -> float:
@@ -146,11 +147,13 @@ def parse(text: str, source: str) -> Site:
             key, f"unknown key {key}{_suggest(key.rpartition('.')[2], known) or _home(key)}"
         )
     try:
-        site = msgspec.convert(table, Site)
+        site = msgspec.convert(table, Site, builtin_types=[datetime.time])
     except msgspec.ValidationError as error:
         what, _, where = str(error).partition(" - at `$.")
         key = where.rstrip("`")
-        if "regex" in what:
+        if "got `time`" in what:
+            what = "put it in quotes, or TOML reads a time of day"
+        elif "regex" in what:
             what = "each must start with -" if ".args" in key else "it must be one plain word"
         raise refuse(key, f"{key}: {what.replace('`', '').replace(' | null', '')}") from None
     for key, check, value in _checks(site):

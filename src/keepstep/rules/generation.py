@@ -231,6 +231,8 @@ class Generation:
         return [Log(events.Joined(at=now_s, generation=self.number))]
 
     def _ask_restore(self, rank: int, now_s: float) -> list[Action]:
+        if self._paced and (self._restore or self.training.tracker):  # it restores only once
+            return []
         self._asked.add(rank)
         if len(self._asked) < self._world_size:
             return []

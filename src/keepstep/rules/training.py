@@ -110,6 +110,8 @@ class Training:
 
     def snapshot(self, snapshot: wire.Snapshot, now_s: float) -> list[Action]:
         self._watchdog.unpause("checkpoint", snapshot.rank, now_s)
+        if self._is_repeat(snapshot):
+            return []
         if self.save is None:
             self.save = self._new_save(snapshot)
         save = self.save
@@ -166,6 +168,13 @@ class Training:
                 f"rank {rank} left the loop after step {step:,}, and rank {other} did not"
             )
         return self.ending
+
+    def _is_repeat(self, snapshot: wire.Snapshot) -> bool:
+        """Granted steps never go back, and only a final save that failed is made again."""
+        newest = max(self._saves_at, default=-1)
+        if self._grants is None or snapshot.step > newest:
+            return False
+        return snapshot.step < newest or (self.save is None and newest not in self._planned)
 
     def _new_save(self, first: wire.Snapshot) -> Save:
         name = checkpoint_name(self._generation, first.step, self._saves_at[first.step])

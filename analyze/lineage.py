@@ -41,7 +41,9 @@ def trace(run: Run) -> Lineage:
     for i, start_step in reversed(trained):
         # After a rollback, the newest generation that passed a step need not be the one kept.
         if start_step < step and (author is None or i <= author):
-            kept_to[i], step = min(step, generations[i].reach or step), start_step
+            # Steps that it cannot have reached are from a job whose log is missing.
+            is_own = step <= (generations[i].reach or step)
+            kept_to[i], step = step if is_own else generations[i].last_step, start_step
             author = authors.get(generations[i].checkpoint or "")
         elif start_step == step and i == index:
             author = authors.get(last.checkpoint or "")

@@ -20,7 +20,9 @@ from keepstep.units import count
 MAX_FILES = 100_000
 _PACKED = r"(?:\.(?:gz|xz|bz2))?$"
 _LOG_NAME = re.compile(rf"\.(?:out|err|log|txt|stdout|stderr|[oe]\d+){_PACKED}")
-_STREAM = re.compile(rf"(?:[._-](?:std)?(?:out|err)(?:\.(?:log|txt))?|\.log|\.txt){_PACKED}")
+_STREAM = re.compile(rf"(?:[._/-](?:std)?(?:out|err)(?:\.(?:log|txt))?|\.log|\.txt){_PACKED}")
+# One file for each rank, as NeMo and torchrun's --log-dir write them.
+_RANK = re.compile(r"(?<=rank)[-_]?\d+|(?:/attempt_\d+)?/\d+(?=/std(?:out|err)\.log$)")
 _SLURM_NAME = re.compile(rf"(?:^|[-_.])(\d{{1,10}}(?:_\d{{1,7}})?)\.(?:out|err){_PACKED}")
 _HALF_HOUR_S = 1800
 
@@ -64,7 +66,7 @@ def read(
                 raise
             warn(f"{error}; skipped")
             continue
-        pairs[_STREAM.sub("", name)].append((Log(name, marks), is_named))
+        pairs[_STREAM.sub("", _RANK.sub("", name))].append((Log(name, marks), is_named))
     jobs: dict[object, Job] = {}
     for stem, found in pairs.items():
         names = [log.name for log, _ in found]

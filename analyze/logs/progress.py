@@ -144,7 +144,7 @@ class _Reader:
 
     def _step(self, mark: Mark) -> None:
         if not self._points and not mark.step and mark.elapsed_s is not None:
-            self._origin = mark  # a bar is drawn at zero, even when resuming
+            self._origin = self._origin or mark  # a bar is drawn at zero, even when resuming
         else:
             self._advance(mark.step or 0, mark)
 

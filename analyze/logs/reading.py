@@ -7,7 +7,7 @@ import polars as pl
 
 from keepstep.analyze import joining, sacct, streams
 from keepstep.analyze.joining import Attempt
-from keepstep.analyze.logs import allocations, chains, files, sieve
+from keepstep.analyze.logs import allocations, chains, files, matching
 from keepstep.analyze.logs.files import Job
 from keepstep.analyze.timeline import Run
 from keepstep.analyze.zones import Zone
@@ -27,7 +27,9 @@ class Logs:
     ) -> None:
         self._paths, self._warn = paths, warn
         self._catalog = log_formats.load(patterns)
-        sieve.check(rule for rule in self._catalog.rules if rule.origin.startswith(tuple(patterns)))
+        matching.check(
+            rule for rule in self._catalog.rules if rule.origin.startswith(tuple(patterns))
+        )
         self._jobs = files.read(paths, self._catalog, zone, warn, progress)
 
     @property

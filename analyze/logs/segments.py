@@ -109,7 +109,8 @@ def _keep_one_speaker(log: Log) -> None:
         and ((first[speaker] < last[main] and last[speaker] > first[main]) or not fresh[speaker])
         and fresh[speaker] * 2 <= counts[speaker]
     }
-    log.marks = [m for m in log.marks if m.kind is not Kind.STEP or m.speaker not in echoes]
+    said = {mark.rule for mark in log.marks if mark.speaker == main and not mark.said}
+    log.marks = [m for m in log.marks if m.speaker not in echoes or m.rule not in said]
 
 
 class _Progress:
@@ -118,7 +119,7 @@ class _Progress:
     def __init__(self) -> None:
         self.step: Mark | None = None
         self.gap_s = self.latest = 0.0
-        self.move = 1
+        self.move = 0  # the logging interval, once it is known
         self.ended: Mark | None = None  # a fault since the last step
         self.killed: Mark | None = None  # Slurm's line for the whole job
         self.finished = self.saved = False
@@ -163,7 +164,8 @@ class _Progress:
         self.latest = max(self.latest, mark.at or 0)
         if mark.kind is Kind.STEP:
             if self.step:
-                self.move = _number(mark) - _number(self.step)
+                move = _number(mark) - _number(self.step)
+                self.move = min(self.move or move, move)
                 self.gap_s = (mark.at or 0) - (self.step.at or mark.at or 0)
             self.step, self.ended, self.saved = mark, None, False
         elif mark.kind is Kind.FAULT:

@@ -1,0 +1,116 @@
+"""Finds the lines of a block that each rule matches, with polars. Blocks are independent."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+
+from keepstep.config import log_lines
+from keepstep.config.log_formats import Catalog, Rule
+from keepstep.errors import InputError
+
+# Rust's classes cover all of Unicode, which is slow, and not what `re.ASCII` does.
+_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", r"\s": "[[:space:]]", r"\b": r"(?-u:\b)"}
+_SIMD_HINTS = 72  # up to about this many at once, Rust's regex looks for them with SIMD
+_SAMPLE_LINES = 500
+
+Rows = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Block:
+    lines: pl.Series  # without colours
+    numbers: Rows  # from 0; a carriage return splits a line, uncounted
+    matched: dict[Rule, Rows]
+
+
+def native(pattern: str) -> str:
+    """A Python pattern, as polars takes it."""
+    return re.sub(r"\\.", lambda escape: _ASCII.get(escape[0], escape[0]), pattern)
+
+
+def check(rules: Iterable[Rule]) -> None:
+    for rule in rules:
+        try:
+            pl.Series([""]).str.contains(native(rule.regex.pattern))
+        except pl.exceptions.PolarsError as error:
+            why = re.search(r"\nerror: (.*)", str(error))
+            raise InputError(
+                f"{rule.origin}: {why[1] if why else 'the pattern is too large'}; patterns are "
+                "matched in linear time, without look-around or backreferences"
+            ) from None
+
+
+def block(data: bytes, catalog: Catalog) -> Block:
+    """`data` holds no zero byte."""
+    # The header keeps polars from taking the first bytes for a compressed file's.
+    lines = (
+        pl.read_csv(
+            b"line\n" + data,
+            separator="\0",
+            quote_char=None,
+            schema={"line": pl.String},
+            encoding="utf8-lossy",
+        )["line"]
+        .fill_null("")
+        .rechunk()
+    )
+    numbers = np.arange(lines.len())
+    if b"\r" in data:
+        parts = lines.str.split("\r")
+        lines, numbers = parts.explode(), np.repeat(numbers, parts.list.len().to_numpy())
+    if b"\x1b" in data:
+        lines = lines.str.replace_all(log_lines.COLOUR, "")
+    return Block(lines, numbers, _match(lines, catalog))
+
+
+def _match(lines: pl.Series, catalog: Catalog) -> dict[Rule, Rows]:
+    holding = _holding(lines, sorted({rule.hint for rule in catalog.rules} - {""}))
+    holding[""] = np.arange(lines.len())
+    # A line is one step of a format, and one fault, however many patterns it matches.
+    claimed = defaultdict[object, npt.NDArray[np.bool_]](lambda: np.zeros(lines.len(), bool))
+    matched = {}
+    for rule in catalog.rules:
+        if (rows := holding.get(rule.hint)) is not None:
+            taken = claimed[rule.kind, rule.format and rule.format.name]
+            rows = rows[~taken[rows]]
+            fits = lines.gather(rows).str.contains(native(rule.regex.pattern))
+            if (rows := rows[fits.to_numpy()]).size:
+                matched[rule], taken[rows] = rows, True
+    return matched
+
+
+def _holding(lines: pl.Series, hints: list[str]) -> dict[str, Rows]:
+    """The lines that hold each hint. A few hints are on most lines, and the rest on hardly any."""
+    if lines.len() <= 10 * _SAMPLE_LINES:
+        return _slowly(lines, np.arange(lines.len()), hints)
+    sample = np.random.default_rng(0).integers(lines.len(), size=_SAMPLE_LINES)
+    found = _slowly(lines, np.unique(sample), hints)
+    common = [hint for hint, rows in found.items() if len(rows) > _SAMPLE_LINES // 20]
+    # A short hint would slow the search for all the others.
+    apart = [hint for hint in hints if hint in common or len(hint) < 4]
+    rare = [hint for hint in hints if hint not in apart]
+    groups = -(-len(rare) // _SIMD_HINTS)
+    searches = ["|".join(map(pl.escape_regex, rare[i::groups])) for i in range(groups)]
+    suspects = np.logical_or.reduce([lines.str.contains(search).to_numpy() for search in searches])
+    holding = _slowly(lines, np.flatnonzero(suspects), rare)
+    for hint in apart:
+        if (rows := np.flatnonzero(lines.str.contains(hint, literal=True).to_numpy())).size:
+            holding[hint] = rows
+    return holding
+
+
+def _slowly(lines: pl.Series, rows: Rows, hints: list[str]) -> dict[str, Rows]:
+    if not rows.size:
+        return {}
+    hits = lines.gather(rows).str.extract_many(hints, overlapping=True)
+    counts = hits.list.len().to_numpy()
+    if not counts.any():
+        return {}
+    rows = np.repeat(rows, counts)
+    codes = hits.filter(counts > 0).explode().cast(pl.Enum(hints)).to_physical().to_numpy()
+    return {hints[code]: np.unique(rows[codes == code]) for code in np.unique(codes).tolist()}

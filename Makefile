@@ -2,6 +2,7 @@
 PYTHON ?= python3
 WORKERS ?= 3
 BIN := .venv/bin
+unexport PYTHONDONTWRITEBYTECODE # the tests start thousands of interpreters
 
 .PHONY: demo test quick lint
 

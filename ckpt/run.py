@@ -22,7 +22,7 @@ from keepstep.errors import InputError, KeepstepError, RunError
 from keepstep.wire import messages as wire
 
 _Batch = TypeVar("_Batch")
-_REPORT_S = 0.1
+_REPORT_S = 0.3  # at a steady pace, renewing the grant comes first
 
 
 def attach(

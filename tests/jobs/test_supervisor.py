@@ -136,7 +136,10 @@ def test_a_changed_world_or_code_version_stops_at_once_unless_allowed(tmp_path):
         assert job.finish() == 0
     with runs.start(tmp_path, "--extend", ranks=2, code_version="one") as job:
         assert job.finish() == 2
-        assert "3 ranks" in job.output().partition("keepstep: error: ")[2]
+        assert (
+            "has world size 3, and this run has world size 2"
+            in job.output().partition("keepstep: error: ")[2]
+        )
     with runs.start(tmp_path, code_version="two") as job:
         assert job.finish() == 2
         assert "'one'" in job.output().partition("keepstep: error: ")[2]

@@ -60,6 +60,17 @@ def test_a_hang_is_declared_within_a_second_of_a_set_deadline():
     assert 30 <= hang.at - since < 31
 
 
+def test_steps_that_only_the_probe_brings_to_light_do_not_delay_the_verdict():
+    world = World(deadlines_s={"step": 30})
+    world.train(15)
+    world.ranks[1].stuck, since = True, world.now
+    world.wait(20)
+    for rank in world.ranks:
+        world.tell(wire.Progress(*rank.me, 16, age_s=19.9, busy_s=15.1))
+    world.wait(40)
+    assert world.events(Interrupted)[0].at - since == pytest.approx(30.1)
+
+
 def test_a_long_first_step_raises_no_alarm_and_does_not_slacken_later_deadlines():
     world = World()
     world.train(1, seconds=3000)

@@ -5,8 +5,8 @@ Any of the first three may be *. STEP counts completed steps, or is `start` or `
 
 import argparse
 import atexit
-import ctypes
 import hashlib
+import itertools
 import os
 import signal
 import subprocess
@@ -71,7 +71,7 @@ def strike(what, value):
         case "hang":
             stuck_loader()
         case "gil":
-            ctypes.PyDLL(None).sleep(3600)
+            sum(itertools.repeat(0))
         case "slow":  # on one node, if it is named
             factor, _, node = value.partition("@")
             slow_by = float(factor) if node in ("", os.environ["KEEPSTEP_NODE"]) else 1.0

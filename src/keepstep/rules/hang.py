@@ -35,7 +35,7 @@ class Hangs:
         if (watch := self._watchdog.next_due()) is None:
             return math.inf
         if watch is not self._watch:
-            return watch.until if watch.strict else watch.since + watch.limit_s / 2
+            return watch.since + watch.limit_s / 2
         return watch.until if self._answer_by == math.inf else self._answer_by
 
     def answer(self, probed: Probed, step: int, now_s: float) -> list[Action]:

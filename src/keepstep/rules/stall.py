@@ -1,7 +1,7 @@
 """A deadline has passed. Is it a hang, and whose? Without evidence, nobody's.
 
-Ranks are probed halfway to a learnt deadline and again at its end. If those that hold up the rest
-have been at work in between, as in an undeclared evaluation, the deadline is put off.
+Ranks are probed halfway to a deadline and again at its end. If those that hold up the rest have
+been at work in between, as in an undeclared evaluation, a learnt deadline is put off.
 """
 
 from collections import defaultdict

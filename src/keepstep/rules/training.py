@@ -84,7 +84,7 @@ class Training:
                 self._watchdog.passed(now_s)
             else:
                 self._deadlines.observe("step", tracker.longest_s)
-            self._watchdog.enter("step", now_s)
+            self._watchdog.stepped(tracker.advanced_at)
             if tracker.span_is_due():
                 actions += self.close_span()
         self._check_steps()

@@ -32,6 +32,10 @@ class Watchdog:
     def enter(self, phase: str | None, now_s: float) -> None:
         self._main = None if phase is None else self._watch(phase, now_s)
 
+    def stepped(self, at: float) -> None:
+        """Quick steps can be reported late, even by the probe of a stall. The wait began then."""
+        self.enter("step", max(at, self._main.since) if self._main else at)
+
     def passed(self, now_s: float) -> None:
         """The present stage took this long, which later deadlines should allow for."""
         if self._main:

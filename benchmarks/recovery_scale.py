@@ -1,0 +1,189 @@
+"""The real supervisor with emulated agents on loopback: its CPU and memory, a commit, and a hang.
+
+One other process speaks for all agents and their ranks, 8 to a node, over one authenticated TCP
+connection a node. Steps take 2 s. It sends receipts, but writes no shards.
+"""
+
+import asyncio
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+
+from keepstep.ckpt import manifest
+from keepstep.ckpt.store import Store
+from keepstep.config.policy import Interval, Policy
+from keepstep.events import log
+from keepstep.events.types import Committed, Interrupted, SaveStarted
+from keepstep.jobs.agent import BEAT_S
+from keepstep.jobs.launcher import Command, Plan
+from keepstep.jobs.local import LocalLauncher
+from keepstep.jobs.orders import Orders
+from keepstep.jobs.supervisor import Supervisor
+from keepstep.rules.coordinator import Allocation
+from keepstep.wire import messages as wire
+from keepstep.wire import trust
+from keepstep.wire.streams import Peer
+
+PER_NODE, STEP_S, EVERY, HANG_AT, DEADLINE_S, GUILTY = 8, 2.0, 10, 25, 10.0, 37
+CHUNKS = ("0123456789abcdef",) * 128  # as for a shard of 1 GiB
+
+
+class Node:
+    def __init__(self, index, name, contents):
+        self.name, self.contents = name, contents
+        self.ranks = range(index * PER_NODE, (index + 1) * PER_NODE)
+        self.peer = Peer(self.hear, lambda _: None)
+        self.step, self.through, self.saves, self.working = 0, -1, set(), False
+
+    def each(self, kind, *fields, **named):
+        self.peer.send(*(kind(1, rank, *fields, **named) for rank in self.ranks))
+
+    def hear(self, _, messages):
+        for message in messages:
+            match message:
+                case wire.Go():
+                    self.each(wire.Join, self.name, True)
+                    self.each(wire.AskRestore)
+                case wire.Resume():
+                    self.each(wire.Ready)
+                case wire.Grant():
+                    self.through = message.through_step
+                    self.saves.add(message.save_at)
+                    self.go_on()
+                case wire.Write():
+                    self.peer.send(*map(self.receipt, self.ranks))
+                case wire.Probe():
+                    self.peer.send(*map(self.answer, self.ranks))
+                case wire.Kill():
+                    self.peer.send(wire.Killed(message.launch))
+                case wire.Check():
+                    self.peer.send(wire.Checked())
+                case wire.Dismiss():
+                    self.peer.transport.close()
+
+    def receipt(self, rank):
+        shard = wire.Shard(rank, manifest.shard_path(rank), 1 << 30, 8, CHUNKS[0], 1 << 23, CHUNKS)
+        return wire.Receipt(1, rank, self.saved, shard)
+
+    def answer(self, rank):
+        waits, stack = rank != GUILTY, "  File train.py, line 1, in main\n" * 20
+        return wire.Probed(
+            1, rank, self.step, collectives=HANG_AT + waits, waiting=waits, stack=stack
+        )
+
+    def go_on(self):
+        if self.working or self.step > self.through or self.step == HANG_AT:
+            return
+        if self.step in self.saves:
+            self.saved = self.step
+            self.each(wire.Saving)
+            own = ((rank, b"" if rank else self.contents) for rank in self.ranks)
+            self.peer.send(*(wire.Snapshot(1, r, self.step, 0.1, contents=c) for r, c in own))
+        self.working = True
+        asyncio.get_running_loop().call_later(STEP_S, self.complete)
+
+    def complete(self):
+        self.step, self.working = self.step + 1, False
+        busy_s = self.step * STEP_S
+        self.each(wire.Progress, self.step, 0.0, busy_s, 0.0, STEP_S, busy_s * 0.9, self.step)
+        self.go_on()
+
+
+async def emulate():
+    orders = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
+    loop, contents = asyncio.get_running_loop(), msgspec.json.encode(manifest.Contents())
+    nodes = [Node(index, name, contents) for index, name in enumerate(orders.nodes)]
+
+    def beat(node):
+        node.peer.send()
+        loop.call_later(BEAT_S, beat, node)
+
+    for node in nodes:
+        await loop.create_connection(lambda n=node: n.peer, sock=trust.connect(orders.address))
+        node.peer.send(wire.Hello(node.name))
+        beat(node)
+    while not Path(os.fsdecode(orders.run), "launched").exists():
+        await asyncio.sleep(0.05)
+    for node in nodes:
+        node.peer.send(*(wire.Waiting(1, rank, node.name) for rank in node.ranks))
+    while not all(node.peer.transport.is_closing() for node in nodes):
+        await asyncio.sleep(0.5)
+
+
+class Emulated(LocalLauncher):
+    def __init__(self, run, count):
+        self.run = run
+        self.allocation = Allocation(tuple(f"node{n}" for n in range(count)), count * PER_NODE)
+
+    def agents(self, agent):
+        argv = [sys.executable, __file__, "emulate"]
+        return [(Command(argv, dict(os.environ)), self.allocation.nodes)]
+
+    def ranks(self, keeper_argv, nodes):
+        argv = ["sh", "-c", 'touch "$0"; exec sleep 600', str(self.run / "launched")]
+        return [Command(argv, dict(os.environ))]
+
+
+async def supervise(run, count):
+    policy = Policy(Interval(steps=EVERY), {"step": DEADLINE_S}, max_restarts=0)
+    store = Store(run, policy, print)
+    plan = Plan(run, ("true",), policy, standby=False)
+    supervisor = Supervisor(plan, Emulated(run, count), store, store.open())
+    began_s, began_cpu_s = time.monotonic(), time.process_time()
+    samples = []
+
+    async def sample():
+        while True:
+            samples.append((time.time(), time.process_time()))
+            await asyncio.sleep(0.25)
+
+    sampling = asyncio.ensure_future(sample())
+    await supervisor.run()
+    sampling.cancel()
+    events = list(log.read(run, print))
+    commits = [event for event in events if isinstance(event, Committed)]
+    saves = [event for event in events if isinstance(event, SaveStarted)]
+    (hang,) = (event for event in events if isinstance(event, Interrupted))
+    cycle = [s for s in samples if commits[0].at <= s[0] <= commits[1].at]  # ten steps and a save
+    return {
+        "cores": (cycle[-1][1] - cycle[0][1]) / (cycle[-1][0] - cycle[0][0]),
+        "cores_whole": (time.process_time() - began_cpu_s) / (time.monotonic() - began_s),
+        "step_s": (saves[1].at - saves[0].at) / EVERY,
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000,
+        "lag_s": commits[1].lag_s,
+        "late_s": hang.at - hang.fault_at - DEADLINE_S,
+        "blamed": hang.rank,
+    }
+
+
+def main():
+    for count in (205, 2048):
+        said = subprocess.run(
+            [sys.executable, __file__, str(count)], capture_output=True, text=True
+        )
+        assert said.returncode == 0, said.stderr[-3000:]
+        got = json.loads(said.stdout)
+        print(
+            f"{count:5,} agents, {count * PER_NODE:6,} ranks: {got['cores']:.3f} cores in training "
+            f"({got['cores_whole']:.3f} from start to end), {got['peak_mb']:.0f} MB at most; "
+            f"a step every {got['step_s']:.2f} s; commit after {got['lag_s']:.2f} s; hang found "
+            f"{got['late_s']:.2f} s late, rank {got['blamed']} named ({GUILTY} hung)"
+        )
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if not sys.argv[1:]:
+        main()
+    elif sys.argv[1] == "emulate":
+        asyncio.run(emulate())
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            print(json.dumps(asyncio.run(supervise(Path(folder), int(sys.argv[1])))))

@@ -92,10 +92,14 @@ class Coordinator:
         """When to tell a `Tick`, if nothing else happens first."""
         if self.stage is Stage.ENDED:
             return None
-        due = min(self._stage_until, self.pool.next_deadline_s(), self._leave_at())
+        due = min(self.own_deadline_s(), self.pool.next_deadline_s())
         if self.generation and self.stage is Stage.RUNNING:
             due = min(due, self.generation.next_deadline_s())
         return due if due < math.inf else None
+
+    def own_deadline_s(self) -> float:
+        """The first deadline that neither a heartbeat nor a step puts off."""
+        return min(self._stage_until, self._leave_at())
 
     def _learn(self, fact: Fact, now_s: float) -> list[Action]:
         generation = self.generation

@@ -1,0 +1,1 @@
+"""The live recovery rules on a virtual clock."""

@@ -1,0 +1,128 @@
+"""Fault traces. A trace depends on its seed alone, so every policy meets the same faults."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from keepstep.units import count, format_duration
+
+SLOW_FACTOR, SLOW_FOR_S = 2.0, 3600.0
+
+
+class Kind(StrEnum):
+    CRASH = "crash"  # a rank dies, and its node is fine
+    HANG = "hang"  # steps stop, and heartbeats go on
+    NODE_FAILURE = "node_failure"  # a node falls silent
+    SLOWDOWN = "slowdown"  # one node's ranks take longer
+
+
+class Fault(NamedTuple):
+    at_s: float  # of wall time, from the job's start
+    kind: Kind = Kind.CRASH
+    factor: float = SLOW_FACTOR  # these two are a slowdown's
+    duration_s: float = SLOW_FOR_S
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Independent gaps with a Weibull law, whose shape 1 is the exponential."""
+
+    mtbf_s: float
+    shape: float = 1.0
+    mix: Mapping[Kind, float] = field(default_factory=lambda: {Kind.CRASH: 1.0})
+    factor: float = SLOW_FACTOR
+    duration_s: float = SLOW_FOR_S
+
+    @property
+    def kinds(self) -> frozenset[Kind]:
+        return frozenset(kind for kind, weight in self.mix.items() if weight)
+
+    def faults(self, seed: str) -> Iterator[Fault]:
+        # Two streams, so that another mix leaves the times as they were.
+        times, choices = random.Random(f"times {seed}"), random.Random(f"kinds {seed}")
+        kinds = sorted(self.kinds)
+        weights = [self.mix[kind] for kind in kinds]
+        scale_s, at_s = self.mtbf_s / math.gamma(1 + 1 / self.shape), 0.0
+        while True:
+            for kind in choices.choices(kinds, weights, k=32):
+                at_s += times.weibullvariate(scale_s, self.shape)
+                yield Fault(at_s, kind, self.factor, self.duration_s)
+
+    def __str__(self) -> str:
+        law = "exponential" if self.shape == 1 else f"Weibull of shape {self.shape:g}"
+        total = sum(self.mix.values())
+        shares = ", ".join(f"{self.mix[k] / total:.0%} {_words(k)}" for k in sorted(self.kinds))
+        text = f"one every {format_duration(self.mtbf_s)}, {law}: {shares}"
+        if Kind.SLOWDOWN in self.kinds:
+            text += f" ({self.factor:g} times as slow for {format_duration(self.duration_s)})"
+        return text
+
+
+@dataclass(frozen=True)
+class Counted:
+    """So many faults of each kind in every period, at times that are uniformly random."""
+
+    counts: Mapping[Kind, int]
+    length_s: float
+
+    @property
+    def kinds(self) -> frozenset[Kind]:
+        return frozenset(self.counts)
+
+    @property
+    def mtbf_s(self) -> float:
+        return self.length_s / sum(self.counts.values())
+
+    def faults(self, seed: str) -> Iterator[Fault]:
+        times = random.Random(f"times {seed}")
+        kinds = [kind for kind, number in self.counts.items() for _ in range(number)]
+        for period in itertools.count():
+            yield from sorted(Fault((period + times.random()) * self.length_s, k) for k in kinds)
+
+    def __str__(self) -> str:
+        return f"{_census(self.counts, self.length_s)}, at random times"
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A real trace. Beyond its length nothing fails."""
+
+    listed: Sequence[Fault]
+    length_s: float
+    source: str = "a list"
+
+    @property
+    def kinds(self) -> frozenset[Kind]:
+        return frozenset(fault.kind for fault in self.listed)
+
+    @property
+    def mtbf_s(self) -> float:
+        return self.length_s / max(len(self.listed), 1)
+
+    def faults(self, seed: str) -> Iterator[Fault]:
+        return iter(self.listed)
+
+    def __str__(self) -> str:
+        counts = {kind: sum(f.kind is kind for f in self.listed) for kind in sorted(self.kinds)}
+        return f"{_census(counts, self.length_s)}, from {self.source}"
+
+
+Trace = Drawn | Counted | Listed
+
+# Table 5 of "The Llama 3 Herd of Models" (arXiv 2407.21783). Software bugs and dependencies are
+# taken as crashes, NCCL watchdog timeouts as hangs, and all else as the loss of a node.
+LLAMA3 = Counted({Kind.CRASH: 56, Kind.HANG: 7, Kind.NODE_FAILURE: 356}, 54 * 86400)
+
+
+def _words(kind: Kind) -> str:
+    return kind.replace("_", " ")
+
+
+def _census(counts: Mapping[Kind, int], length_s: float) -> str:
+    text = f"{count(sum(counts.values()), 'fault')} in {format_duration(length_s)}"
+    kinds = ", ".join(f"{_words(kind)} {number:,}" for kind, number in counts.items())
+    return f"{text} ({kinds})" if kinds else text

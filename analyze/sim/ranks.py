@@ -1,0 +1,224 @@
+"""One generation of model ranks, which follow the protocol in lockstep.
+
+They report only the steps at which the coordinator could say anything but "go on": around a save
+that falls due, in a slow spell, and before anything else happens. The grants in between are taken
+as given.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from keepstep.analyze.sim.scenario import Scenario
+from keepstep.config.policy import Interval
+from keepstep.rules.facts import Fact
+from keepstep.rules.slowness import WINDOW
+from keepstep.wire import messages as wire
+
+_NEVER = math.inf
+_STARTING, _WAITING, _BETWEEN, _STEPPING, _SAVING, _EXITING = range(6)
+_SPELL_GROWTH = 1.1  # in a slow spell, reports grow this much further apart
+
+
+class Ranks:
+    def __init__(
+        self,
+        scenario: Scenario,
+        generation: int,
+        nodes: Sequence[str],
+        outbox: deque[Fact],
+        *,
+        total: int,
+        ready_at: float,
+        every_step: bool,
+    ) -> None:
+        self._scenario, self._generation, self.nodes = scenario, generation, nodes
+        self._send, self._ranks = outbox.append, range(len(nodes))
+        self._every_step = every_step
+        self.total, self.interval = total, Interval()
+        self.part = "restart"  # of the tally, for the time that passes now
+        self.wake_at, self.written_at = ready_at, _NEVER
+        self._stage, self.stuck = _STARTING, False
+        self.step = self._first_step = self._target = self._renew_at = 0
+        self._saves: set[int] = set()
+        self._stop_at: int | None = None
+        self._writing: int | None = None
+        self._postponed = self._left = False
+        self._saved_at = 0.0
+        # At `_since`, the ranks had come to `_position` in `_busy_s` of stepping.
+        self._since = self._position = self._busy_s = self._straggler_s = 0.0
+        self._own_s = [self._scenario.step_s] * len(nodes)
+        self._step_s = self._usual_s = self._scenario.step_s
+        self._work_s = [0.0] * len(nodes)
+        self._spell_from: int | None = None
+        self.saved = (0, 0.0, 0.0)  # as of the last snapshot: steps, their time, and a straggler's
+
+    @property
+    def is_stepping(self) -> bool:
+        return self._stage == _STEPPING
+
+    @property
+    def step_ends_at(self) -> float:
+        """Of the step after the one last reported."""
+        return self._end_of(self.step + 1)
+
+    def set_pace(self, usual_s: float, own_s: list[float], now_s: float) -> None:
+        if self._stage == _STEPPING:
+            self.catch_up(now_s)
+            self._rebase(self._position + (now_s - self._since) / self._step_s, now_s)
+            self._stage = _BETWEEN
+        self._usual_s, self._own_s, self._step_s = usual_s, own_s, max(own_s)
+        self._spell_from = self.step if self._step_s > usual_s else None
+
+    def catch_up(self, now_s: float) -> None:
+        """Reports the steps that are complete by now."""
+        if self._stage == _STEPPING:
+            step = min(int(self._position + (now_s - self._since) / self._step_s), self._target - 1)
+            if step > self.step:
+                self._report(step, max(now_s - self._end_of(step), 0.0))
+
+    def freeze(self, *, writers_too: bool) -> None:
+        if self._stage != _STARTING:  # or else all but one still arrive
+            self._stage, self.wake_at = _WAITING, _NEVER
+        self.stuck, self.part = True, "hang"
+        if writers_too:
+            self.written_at = _NEVER
+
+    def wake(self, now_s: float) -> None:
+        stage, generation, self.wake_at = self._stage, self._generation, _NEVER
+        if stage == _STEPPING:
+            self._report(self._target, 0.0)
+            self._rebase(self._target, now_s)
+            self._stage = _BETWEEN
+        elif stage == _SAVING:
+            self._writing, self._saved_at, self._postponed = self.step, now_s, False
+            self.saved = (self.step - self._first_step, self._busy_s, self._straggler_s)
+            for rank in self._ranks:
+                self._send(wire.Snapshot(generation, rank, self.step, self._scenario.blocking_s))
+            self._stage = _WAITING if self._left or self.step == self._stop_at else _BETWEEN
+            self._since = now_s
+        elif stage == _STARTING:
+            self._stage = _WAITING
+            for rank in self._ranks[: -1 if self.stuck else None]:
+                self._send(wire.Join(generation, rank, self.nodes[rank], True))
+                self._send(wire.AskRestore(generation, rank))
+        else:
+            self._stage, code = _WAITING, 0 if self._left else wire.STOPPED_EXIT
+            for rank in self._ranks:
+                self._send(wire.Exited(generation, rank, self.nodes[rank], code))
+
+    def written(self) -> None:
+        assert self._writing is not None
+        self.written_at, write_s = _NEVER, self._scenario.lag_s
+        for rank in self._ranks:
+            shard = wire.Shard(rank, "", 0, 0, "", 0, ())
+            self._send(wire.Receipt(self._generation, rank, self._writing, shard, "", write_s))
+
+    def obey(self, order: wire.RankOrder, now_s: float) -> None:
+        generation = self._generation
+        if type(order) is wire.Grant:
+            self._renew_at = order.renew_at
+            if order.save_at is not None:
+                self._saves.add(order.save_at)
+                self._stop_at = order.save_at if order.stop else None
+        elif type(order) is wire.Write:
+            self.written_at = now_s + self._scenario.lag_s
+        elif type(order) is wire.SaveEnded:
+            self._writing = None
+        elif type(order) is wire.Verify:
+            for rank in self._ranks:
+                self._send(wire.Verified(generation, rank, order.checkpoint.name))
+        elif type(order) is wire.Resume:
+            self.step = self._first_step = order.step or 0
+            self._position, self._since, self._saved_at = self.step, now_s, now_s
+            self._spell_from = None if self._spell_from is None else self.step
+            self._stage = _BETWEEN
+            for rank in self._ranks:
+                self._send(wire.Ready(generation, rank))
+        elif type(order) is wire.Probe:
+            # Nothing accuses a rank: a model node stands for many, and must not gather their blame.
+            at_work, stack = not self.stuck, "" if self.stuck else f"at {now_s}"
+            for rank in self._ranks:
+                self._send(
+                    wire.Probed(generation, rank, self.step, waiting=True, ran=at_work, stack=stack)
+                )
+        elif self.stuck:
+            pass
+        elif type(order) is wire.FinalSave:
+            self._save(now_s)
+        elif type(order) is wire.Release:
+            self._stage, self.part = _EXITING, "restart"
+            self.wake_at = now_s + self._scenario.exit_s
+
+    def go_on(self, now_s: float) -> None:
+        """Once the coordinator has said all that it has to say for now."""
+        if self._stage == _BETWEEN:
+            if self.step in self._saves:
+                self.part = "checkpoint"
+                if self._writing is None:
+                    self._saves.remove(self.step)
+                    self._save(now_s)
+                return
+            if self.step >= self.total:
+                self._stage, self._left, self.part = _WAITING, True, "checkpoint"
+                for rank in self._ranks:
+                    self._send(wire.LeftLoop(self._generation, rank, self.step))
+                return
+            self._stage, self.part = _STEPPING, "rework"
+        if self._stage == _STEPPING:
+            target = min(self._next_report(), self.total, *self._saves)
+            assert target > self.step, "the coordinator placed a save at a step that has passed"
+            self._target, self.wake_at = target, max(self._end_of(target), now_s)
+
+    def _next_report(self) -> int:
+        step = self.step
+        if self._every_step or step == self._first_step:
+            return step + 1
+        target = self.total
+        if self._saves:
+            pass
+        elif every := self.interval.steps:
+            target = (step // every + 1) * every
+        elif not (self._postponed and self._writing is not None):
+            assert self.interval.seconds is not None
+            due_at = self._saved_at + self.interval.seconds
+            target = math.ceil(self._position + (due_at - self._since) / self._step_s)
+            while target > step and self._end_of(target) >= due_at:  # the last step before then
+                target -= 1
+            target = target if target > step else max(step + 1, self._renew_at)
+        if self._spell_from is not None:
+            into = step - self._spell_from
+            further = 1 if into <= WINDOW else math.ceil(into * (_SPELL_GROWTH - 1))
+            target = min(target, step + further)
+        return target
+
+    def note_postponed(self) -> None:
+        self._postponed = True
+
+    def _save(self, now_s: float) -> None:
+        self._stage, self.part = _SAVING, "checkpoint"
+        self.wake_at = now_s + self._scenario.blocking_s
+        if self._scenario.is_watched:
+            for rank in self._ranks:
+                self._send(wire.Saving(self._generation, rank))
+
+    def _end_of(self, step: int) -> float:
+        return self._since + (step - self._position) * self._step_s
+
+    def _rebase(self, position: float, now_s: float) -> None:
+        steps = position - self._position
+        self._busy_s += steps * self._step_s
+        self._straggler_s += steps * (self._step_s - self._usual_s)
+        self._position, self._since = position, now_s
+
+    def _report(self, step: int, age_s: float) -> None:
+        steps, done = step - self.step, step - self._first_step
+        busy_s = self._busy_s + (step - self._position) * self._step_s
+        self.step, work_s = step, self._work_s
+        for rank in self._ranks:
+            work_s[rank] += steps * self._own_s[rank]
+            self._send(
+                wire.Progress(
+                    self._generation, rank, step, age_s, busy_s, 0, self._step_s, work_s[rank], done
+                )
+            )

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -92,25 +93,34 @@ def outside_job(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def call(*argv: str, env: Mapping[str, str] | None = None) -> str:
+    # Slurm sends each process of an ending job SIGTERM, again and again. The child inherits this.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
     try:
-        done = subprocess.run(
+        process = subprocess.Popen(
             argv,
             env={**os.environ, "SLURM_TIME_FORMAT": "%s"} if env is None else env,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-            timeout=TIMEOUT_S,
             start_new_session=True,
         )
     except FileNotFoundError:
         raise SlurmError(f"{argv[0]} is not on PATH; is this a Slurm machine?") from None
-    except subprocess.TimeoutExpired:
-        raise SlurmError(f"{argv[0]} did not answer within {TIMEOUT_S:.0f} s") from None
-    if done.returncode:
-        said = " ".join((done.stderr or done.stdout).split()) or f"exit status {done.returncode}"
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with process:
+        try:
+            out, err = process.communicate(timeout=TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise SlurmError(f"{argv[0]} did not answer within {TIMEOUT_S:.0f} s") from None
+        finally:
+            process.kill()
+    if process.returncode:
+        said = " ".join((err or out).split()) or f"exit status {process.returncode}"
         raise SlurmError(f"{' '.join(argv[:2])} failed: {said}")
-    return done.stdout
+    return out
 
 
 def submit(script: str, options: Sequence[str] = (), env: Mapping[str, str] | None = None) -> str:

@@ -9,6 +9,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
+from keepstep.analyze.sim.faults import Kind
 from keepstep.analyze.sim.scenario import Scenario
 from keepstep.config.policy import Interval
 from keepstep.rules.facts import Fact
@@ -31,10 +32,11 @@ class Ranks:
         total: int,
         ready_at: float,
         every_step: bool,
+        terse: bool,
     ) -> None:
         self._scenario, self._generation, self.nodes = scenario, generation, nodes
         self._send, self._ranks = outbox.append, range(len(nodes))
-        self._every_step = every_step
+        self._every_step, self._terse = every_step, terse
         self.total, self.interval = total, Interval()
         self.part = "restart"  # of the tally, for the time that passes now
         self.wake_at, self.written_at = ready_at, _NEVER
@@ -50,12 +52,17 @@ class Ranks:
         self._own_s = [self._scenario.step_s] * len(nodes)
         self._step_s = self._usual_s = self._scenario.step_s
         self._work_s = [0.0] * len(nodes)
+        self._are_timed = Kind.SLOWDOWN in scenario.kinds
         self._spell_from: int | None = None
         self.saved = (0, 0.0, 0.0)  # as of the last snapshot: steps, their time, and a straggler's
 
     @property
     def is_stepping(self) -> bool:
         return self._stage == _STEPPING
+
+    @property
+    def have_stepped(self) -> bool:
+        return self.step > self._first_step
 
     @property
     def step_ends_at(self) -> float:
@@ -78,9 +85,7 @@ class Ranks:
                 self._report(step, max(now_s - self._end_of(step), 0.0))
 
     def freeze(self, *, writers_too: bool) -> None:
-        if self._stage != _STARTING:  # or else all but one still arrive
-            self._stage, self.wake_at = _WAITING, _NEVER
-        self.stuck, self.part = True, "hang"
+        self._stage, self.wake_at, self.stuck, self.part = _WAITING, _NEVER, True, "hang"
         if writers_too:
             self.written_at = _NEVER
 
@@ -99,7 +104,7 @@ class Ranks:
             self._since = now_s
         elif stage == _STARTING:
             self._stage = _WAITING
-            for rank in self._ranks[: -1 if self.stuck else None]:
+            for rank in self._ranks:
                 self._send(wire.Join(generation, rank, self.nodes[rank], True))
                 self._send(wire.AskRestore(generation, rank))
         else:
@@ -135,15 +140,11 @@ class Ranks:
             self._stage = _BETWEEN
             for rank in self._ranks:
                 self._send(wire.Ready(generation, rank))
-        elif type(order) is wire.Probe:
-            # Nothing accuses a rank: a model node stands for many, and must not gather their blame.
-            at_work, stack = not self.stuck, "" if self.stuck else f"at {now_s}"
-            for rank in self._ranks:
-                self._send(
-                    wire.Probed(generation, rank, self.step, waiting=True, ran=at_work, stack=stack)
-                )
         elif self.stuck:
-            pass
+            pass  # with no answer, no node is blamed: a model node stands for many
+        elif type(order) is wire.Probe:
+            for rank in self._ranks:
+                self._send(wire.Probed(generation, rank, self.step, ran=True, stack=f"at {now_s}"))
         elif type(order) is wire.FinalSave:
             self._save(now_s)
         elif type(order) is wire.Release:
@@ -172,7 +173,7 @@ class Ranks:
 
     def _next_report(self) -> int:
         step = self.step
-        if self._every_step or step == self._first_step:
+        if self._every_step or (step == self._first_step and not self._terse):
             return step + 1
         target = self.total
         if self._saves:
@@ -212,7 +213,7 @@ class Ranks:
         self._position, self._since = position, now_s
 
     def _report(self, step: int, age_s: float) -> None:
-        steps, done = step - self.step, step - self._first_step
+        steps, done = step - self.step, (step - self._first_step) * self._are_timed
         busy_s = self._busy_s + (step - self._position) * self._step_s
         self.step, work_s = step, self._work_s
         for rank in self._ranks:

@@ -75,7 +75,7 @@ class Scenario:
         """How many stand for all, one to a node: as few as let the rules tell them apart."""
         if Kind.SLOWDOWN in self.kinds:  # the rules move a slow rank only once
             return min(2 + (self.spares or 0), _MOST_RANKS)
-        return 2 if Kind.HANG in self.kinds else 1
+        return 1
 
     @cached_property
     def policy(self) -> Policy:
@@ -90,6 +90,12 @@ class Scenario:
             max_requeues=_UNLIMITED,
             node_mtbf_s=(self.prior_s or self.trace.mtbf_s) * self.ranks,
         )
+
+    @property
+    def is_simple(self) -> bool:
+        """Crashes only, no standby, budget or deadline, and steps that get no grants ahead."""
+        is_free = self.start_s is None and self.max_restarts is None and not self.is_watched
+        return is_free and self.kinds <= {Kind.CRASH} and self.step_s > 1 and not self.plain
 
     @cached_property
     def is_watched(self) -> bool:

@@ -43,7 +43,7 @@ class World:
         slowest_s = scenario.step_s * scenario.pace * (1 + scenario.drift)
         self._every_step = every_step or slowest_s >= scenario.deadlines_s.get("step", _NEVER)
         self._faults = scenario.trace.faults(seed)
-        self._fault = next(self._faults, _NO_FAULT)
+        self._fault, self._next = next(self._faults, _NO_FAULT), next(self._faults, _NO_FAULT)
         self._supply, self._tally = Supply(scenario), Tally()
         self._inbox: deque[facts.Fact] = deque()
         self._now = self._folded_s = 0.0
@@ -63,9 +63,11 @@ class World:
         self._folds = not (
             listen or self._every_step or scenario.limit_s or scenario.drift
         ) and bool(scenario.interval_s)
+        # Then the first and last steps of a generation decide nothing, and go unreported.
+        self._terse = self._folds and scenario.is_simple
         self._cycle_steps = 0
         self._last_commit: int | None = None
-        self._just_committed = False
+        self._may_fold = False
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Tell: self._tell_ranks,
             actions.Log: self._log,
@@ -81,7 +83,7 @@ class World:
         }
 
     def run(self) -> Tally:
-        tally, memory, spares = self._tally, Memory(), self._scenario.spares or 0
+        tally, memory, spares = self._tally, Memory(attached=True), self._scenario.spares or 0
         while True:
             end = self._allocation(memory, spares)
             if self._starts > HOPELESS:
@@ -104,7 +106,7 @@ class World:
             if granted[0] >= self._until:
                 return self._close(Ending.TIME_UP, "")
             while self._fault.at_s - self._folded_s < self._now:  # it holds no nodes to lose
-                self._fault = next(self._faults, _NO_FAULT)
+                self._take_fault()
 
     def _close(self, ending: Ending, reason: str) -> Tally:
         if ending in (Ending.OUT_OF_NODES, Ending.GAVE_UP) and self._until < _NEVER:
@@ -154,7 +156,7 @@ class World:
             ranks.wake(self._now)
             self._settle()
             return
-        if ranks and ranks.is_stepping:
+        if ranks and not (self._terse and at == fault_at < written_at and ranks.have_stepped):
             ranks.catch_up(self._now)
             self._deliver()
         if ranks and at == written_at:
@@ -162,8 +164,7 @@ class World:
         elif at == until:
             self._stop()
         elif at == fault_at:
-            fault, self._fault = self._fault, next(self._faults, _NO_FAULT)
-            self._strike(fault)
+            self._strike(self._take_fault())
         elif at == self._repace_at:
             self._repace()
         elif at == self._timeout_at:
@@ -201,8 +202,8 @@ class World:
             ranks.go_on(self._now)
             if not inbox:
                 break
-        if self._just_committed:
-            self._just_committed = False
+        if self._may_fold:
+            self._may_fold = False
             self._fold(ranks)
 
     def _deliver(self) -> None:
@@ -217,19 +218,30 @@ class World:
                 perform[type(action)](action)
 
     def _fold(self, ranks: Ranks) -> None:
+        """After a commit, or after a restore that is as good as one."""
         if self._slow or not ranks.is_stepping:
             self._last_commit = None
             return
         scenario, step = self._scenario, self._live[-1].step
-        if self._last_commit is not None:
-            self._cycle_steps = step - self._last_commit
-        self._last_commit = step
+        calm_s = min(self._fault.at_s, self._until) - self._folded_s - self._now
+        if ranks.have_stepped:
+            if self._last_commit is not None:
+                self._cycle_steps = step - self._last_commit
+            self._last_commit = step
         if not (steps := self._cycle_steps):
             return
         busy_s = steps * scenario.step_s * scenario.pace
         cycle_s = busy_s + scenario.blocking_s
-        calm_s = min(self._fault.at_s, self._until) - self._folded_s - self._now
+        if not ranks.have_stepped:
+            # The rules count failures since the last commit, so they must see one before a run
+            # of failures with none.
+            calm_s -= scenario.lag_s
+            if self._next.at_s - self._fault.at_s < 1.01 * (
+                scenario.restart_s + scenario.lag_s + cycle_s
+            ):
+                return
         if (cycles := int(min(calm_s / cycle_s, (self._total - step) // steps - 2))) > 0:
+            self._starts = 0
             self._folded_s += cycles * cycle_s
             ranks.total = self._total = self._total - cycles * steps
             tally = self._tally
@@ -239,6 +251,10 @@ class World:
             tally.keep(cycles * steps, scenario.step_s, cycles * busy_s, 0.0)
 
     # ---- Faults
+
+    def _take_fault(self) -> Fault:
+        fault, self._fault, self._next = self._fault, self._next, next(self._faults, _NO_FAULT)
+        return fault
 
     def _strike(self, fault: Fault) -> None:
         scenario, ranks, kind = self._scenario, self._ranks, fault.kind
@@ -322,6 +338,8 @@ class World:
             self._tally.interval_s = event.interval_s or self._scenario.interval_s
             if self._ranks:
                 self._ranks.interval = Interval(event.interval_s, event.interval_steps)
+        elif type(event) is events.Restored and self._terse and self._live:
+            self._may_fold = self._scenario.lag_s < (self._scenario.interval_s or 0)
         elif type(event) is events.Interrupted:
             if event.cause is not Cause.CANCELLED:
                 self._tally.interruptions[event.cause] += 1
@@ -338,7 +356,7 @@ class World:
     def _commit(self, action: actions.Commit) -> None:
         assert self._ranks is not None
         checkpoint = wire.Checkpoint(action.checkpoint, action.step, "", self._now, 0)
-        self._live, self._starts, self._just_committed = [checkpoint], 0, self._folds
+        self._live, self._starts, self._may_fold = [checkpoint], 0, self._folds
         self._inbox.append(facts.Stored(action.checkpoint, committed=checkpoint))
         before, kept = self._kept, self._ranks.saved
         self._kept = kept
@@ -361,6 +379,7 @@ class World:
             total=self._total,
             ready_at=self._now + start_s,
             every_step=self._every_step,
+            terse=self._terse,
         )
         self._warm, self._kept, self._last_commit = (), (0, 0.0, 0.0), None
         if self._slow or scenario.drift or scenario.pace != 1:
@@ -372,7 +391,7 @@ class World:
             self._stop()
 
     def _clear(self, action: actions.Clear) -> None:
-        self._ranks, self._timeout_at, self._just_committed = None, _NEVER, False
+        self._ranks, self._timeout_at, self._may_fold = None, _NEVER, False
         for node in self._coordinator.pool.active:
             if node not in self._dead:
                 self._inbox.append(facts.NodeCleared(action.generation, node))

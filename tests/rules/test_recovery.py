@@ -36,7 +36,8 @@ def test_the_automatic_interval_shortens_as_failures_are_seen_and_says_why():
         world.train(100)
     first, prior, *_, last = world.events(IntervalSet)
     assert first.reason == "until a save has been timed"
-    assert last.interval_s == pytest.approx(prior.interval_s / 7**0.5, rel=0.2)
+    assert prior.interval_s > 3600
+    assert last.interval_s == pytest.approx((2 * 5 * 100) ** 0.5, rel=0.25)  # Young's
     assert "failures" in last.reason
 
 

@@ -1,5 +1,6 @@
 """When the next periodic save falls due."""
 
+import math
 import statistics
 
 from keepstep.config.policy import Policy
@@ -9,6 +10,8 @@ from keepstep.units import count, format_duration
 
 FIRST_SAVE_S = 60.0  # the cost is unknown until one save has been made
 _SAMPLES = 9
+_RECENT = 16  # failures. Their noise costs about a hundredth of what is lost anyway
+_UNLIKELY = 0.025
 _RETUNE = 1.2  # goodput is flat near the optimum, so smaller changes are noise
 
 
@@ -20,6 +23,7 @@ class Cadence:
         self._auto = not (self.every_steps or self.every_s)
         self.reason = "as set"
         if self._auto:
+            self._mark_failures()
             self.every_s, self.reason = self._best()
         self._unstaggered: tuple[float, str] | None = None
         self._saves = 0
@@ -34,6 +38,8 @@ class Cadence:
 
     def retune(self) -> bool:
         """True if the interval changed."""
+        if self._auto:
+            self._mark_failures()
         if self._unstaggered:
             if not self._saves:
                 return False
@@ -42,12 +48,12 @@ class Cadence:
                 (self.every_s, self.reason), self._guessed = self._best(), False
                 self._stagger()
             return True
-        if not self._auto or self.every_s is None:
+        if not (self._auto and self.every_s and self._memory.blocking_s):
             return False
-        every_s, reason = self._best()
+        every_s = best_interval_s(self._costs()[0])
         if self.every_s / _RETUNE < every_s < self.every_s * _RETUNE:
             return False
-        self.every_s, self.reason = every_s, reason
+        self.every_s, self.reason = self._best()
         return True
 
     def save_s(self) -> float:
@@ -65,14 +71,43 @@ class Cadence:
         memory = self._memory
         if not memory.blocking_s:
             return FIRST_SAVE_S, "until a save has been timed"
-        # The site's prior weighs as much as one observed failure.
-        prior_s = self._policy.node_mtbf_s / self._nodes
-        costs = Costs(
-            mtbf_s=(prior_s + memory.exposure_s) / (1 + memory.failures),
-            blocking_s=statistics.median_low(memory.blocking_s),  # a first save is slow
-            lag_s=statistics.median_low(memory.lag_s),
-        )
+        costs, source = self._costs()
         return best_interval_s(costs), (
-            f"a save blocks for {format_duration(costs.blocking_s)}, and the site's prior with "
-            f"{count(memory.failures, 'failure')} gives an MTBF of {format_duration(costs.mtbf_s)}"
+            f"a save blocks for {format_duration(costs.blocking_s)}, and {source} "
+            f"an MTBF of {format_duration(costs.mtbf_s)}"
         )
+
+    def _costs(self) -> tuple[Costs, str]:
+        """The restart time is left out: it lowers goodput by one factor at every interval."""
+        memory, (mtbf_s, source) = self._memory, self._mtbf()
+        blocking_s = statistics.median_low(memory.blocking_s)  # a first save is slow
+        return Costs(max(mtbf_s, 1e-3), blocking_s, statistics.median_low(memory.lag_s)), source
+
+    def _mtbf(self) -> tuple[float, str]:
+        memory = self._memory
+        failures, exposure_s, marks = memory.failures, memory.exposure_s, memory.failure_marks
+        if len(marks) > _RECENT:  # older ones say little of a rate that changes
+            failures, exposure_s = failures - marks[0][0], exposure_s - marks[0][1]
+            return exposure_s / failures, f"the last {failures} failures give"
+        prior_s = self._policy.node_mtbf_s / self._nodes
+        if failures > _RECENT or _refutes(failures, exposure_s / prior_s):
+            return exposure_s / failures, f"{failures} failures, without the site's prior, give"
+        # The prior weighs as much as one observed failure.
+        source = f"the site's prior with {count(failures, 'failure')} gives"
+        return (prior_s + exposure_s) / (1 + failures), source
+
+    def _mark_failures(self) -> None:
+        memory, marks = self._memory, self._memory.failure_marks
+        if memory.failures > (marks[-1][0] if marks else 0):
+            memory.failure_marks = [*marks[-_RECENT:], (memory.failures, memory.exposure_s)]
+
+
+def _refutes(failures: int, expected: float) -> bool:
+    """Whether a Poisson count would seldom be this high.
+
+    A prior of months, weighed as one failure, would outvote hundreds that came hours apart.
+    """
+    if failures < 2 or failures <= expected:
+        return False
+    fewer = sum(expected**k / math.factorial(k) for k in range(failures)) * math.exp(-expected)
+    return fewer > 1 - _UNLIKELY

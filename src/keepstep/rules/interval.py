@@ -26,15 +26,13 @@ def goodput(interval_s: float, costs: Costs) -> float:
 
 def best_interval_s(costs: Costs) -> float:
     """M (1 + W0(-exp(-C / M - 1))), but no shorter than the lag: one save is in flight."""
-    # x = T / M solves x + ln(1 - x) = -C / M. Bisection stays exact near W's branch point, where
-    # cheap saves put it, and spares the supervisor from loading SciPy.
-    low, high = 0.0, 1.0
-    while low < (middle := (low + high) / 2) < high:
-        if -(middle + math.log1p(-middle)) < costs.blocking_s / costs.mtbf_s:
-            low = middle
-        else:
-            high = middle
-    return max(low * costs.mtbf_s, costs.lag_s)
+    # x = T / M solves x + ln(1 - x) = -C / M. Newton's method falls to it from either upper
+    # bound, stays exact near W's branch point, and spares the supervisor from loading SciPy.
+    share = costs.blocking_s / costs.mtbf_s
+    x = min(math.sqrt(2 * share), -math.expm1(-share - 1))
+    while 0 < x < 1 and (fall := -(x + math.log1p(-x) + share) * (1 - x) / x) > 1e-13 * x + 1e-15:
+        x -= fall
+    return max(x * costs.mtbf_s, costs.lag_s)
 
 
 def young_s(costs: Costs) -> float:

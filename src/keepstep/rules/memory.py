@@ -15,6 +15,7 @@ class Memory(msgspec.Struct, omit_defaults=True):
     doubtful_nodes: list[str] = []  # were lost, slow or blamed twice
     failures: int = 0
     exposure_s: float = 0.0
+    failure_marks: list[tuple[int, float]] = []  # those two, as of each of the latest failures
     blocking_s: list[float] = []  # of the latest saves
     lag_s: list[float] = []
 

@@ -20,13 +20,10 @@ class Tracker:
         self.reports = [Progress(generation, rank, step) for rank in range(world_size)]
         self._ranks_at = Counter({step: world_size})
         self.recent_s: deque[float] = deque(maxlen=_RECENT)
+        self.step_s: float | None = None  # their median
         self._span_step, self._span_at = step, now_s
         self._samples_s: list[float] = []
         self._phase_s = self._wait_s = 0.0
-
-    @property
-    def step_s(self) -> float | None:
-        return statistics.median(self.recent_s) if self.recent_s else None
 
     def report(self, progress: Progress, now_s: float) -> bool:
         """True if the slowest rank moved, so that the run has completed more steps."""
@@ -49,6 +46,7 @@ class Tracker:
         self._samples_s.append(step_s)
         if before.step > self.start_step:  # the first step warms up
             self.recent_s.append(step_s)
+            self.step_s = statistics.median(self.recent_s)
         self._wait_s += progress.wait_s - before.wait_s
         return True
 

@@ -41,7 +41,10 @@ def table(timeline: Timeline) -> pl.DataFrame:
     rows = [row for run in timeline.runs for row in _of_run(run)]
     frames = [pl.DataFrame(rows, _SCHEMA, orient="row")]
     if timeline.attempts is not None:
-        frames.append(_of_attempts(whole_jobs(timeline.attempts)).select(*_SCHEMA).cast(_SCHEMA))
+        attempts = whole_jobs(timeline.attempts)
+        if attempts.select((pl.col("ran") & pl.col("start").is_null()).any()).item():
+            attempts = attempts.sort("order")
+        frames.append(_of_attempts(attempts.lazy()).select(*_SCHEMA).collect().cast(_SCHEMA))
     return (
         pl.concat(frames)
         .with_columns(kind=_kind())
@@ -52,10 +55,10 @@ def table(timeline: Timeline) -> pl.DataFrame:
 
 def with_kinds(attempts: pl.DataFrame) -> pl.DataFrame:
     """The attempts that ran, with their `kind`."""
-    return _of_attempts(whole_jobs(attempts)).with_columns(kind=_kind())
+    return _of_attempts(whole_jobs(attempts).lazy()).with_columns(kind=_kind()).collect()
 
 
-def _of_attempts(attempts: pl.DataFrame) -> pl.DataFrame:
+def _of_attempts(attempts: pl.LazyFrame) -> pl.LazyFrame:
     survived = pl.col("shrank") & pl.col("planned").fill_null(True)
     return attempts.filter("ran").with_columns(
         seconds="elapsed_s",

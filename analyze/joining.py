@@ -80,7 +80,7 @@ class Attempt:
 
 def rows(attempts: pl.DataFrame) -> list[Attempt]:
     """Those that ran, oldest first."""
-    started = attempts.filter("ran").sort("start", maintain_order=True)
+    started = attempts.filter("ran").sort("start", "order")
     return [Attempt(*row) for row in started.select(*Attempt.__annotations__).iter_rows()]
 
 

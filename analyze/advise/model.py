@@ -68,7 +68,10 @@ class Model:
             max(round(saves * f) + i, 1) for f in (0.8, 0.9, 1, 1.1, 1.25) for i in (-1, 0, 1)
         }
         even_s = (room_s / n - cost_s for n in sorted(counts))
-        return max([best_s, *(s for s in even_s if s >= self.costs.lag_s)], key=self.goodput)
+        # Unless the rate changes with age, when an uneven last stretch may do better.
+        near_s = np.geomspace(best_s / 1.5, best_s * 1.5, _GRID).tolist() if self.shape != 1 else []
+        allowed_s = (s for s in (*even_s, *near_s) if self.costs.lag_s <= s <= self.longest_s)
+        return max([best_s, *allowed_s], key=self.goodput)
 
     def near_optimal_s(self, best_s: float) -> tuple[float, float]:
         floor = self.goodput(best_s) - NEAR

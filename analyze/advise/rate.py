@@ -39,12 +39,16 @@ class Spells:
         return Spells(start, np.minimum(seconds, at - start), self.nodes[begun], failed)
 
     def node_s_until(self, instants: Floats) -> Floats:
-        """The node-seconds that had run by each instant, over jobs side by side."""
-        edges = np.concatenate((self.start, self.end))
-        order = np.argsort(edges, kind="stable")
-        edges, busy = edges[order], np.cumsum(np.concatenate((self.nodes, -self.nodes))[order])
-        run = np.concatenate(([0.0], np.cumsum(busy[:-1] * np.diff(edges))))
-        return np.asarray(np.interp(instants, edges, run))
+        """The node-seconds that had run by each instant, in order, over jobs side by side."""
+        origin, run = instants[0], np.zeros(len(instants))
+        for edges, sign in ((self.start, 1), (self.end, -1)):
+            after = np.searchsorted(instants, edges)
+            nodes, moment = (
+                np.bincount(after, weights, len(instants) + 1)[:-1].cumsum()
+                for weights in (self.nodes, self.nodes * (edges - origin))
+            )
+            run += sign * (nodes * (instants - origin) - moment)
+        return np.maximum.accumulate(np.maximum(run, 0))
 
 
 @dataclass(frozen=True)

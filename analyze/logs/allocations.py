@@ -63,8 +63,10 @@ def _that_fit(job: Job, attempts: list[Attempt], warn: Callable[[str], None]) ->
     times = [m.at for log in job.logs for m in log.marks if m.at and m.kind is not Kind.CLOCK]
     times = times or [mark.at for log in job.logs for mark in log.marks if mark.at]
     sample = times[:: len(times) // 200 + 1]
-    inside = sum(any(attempt.holds(at) for attempt in attempts) for at in sample)
-    if attempts and inside < 0.75 * len(sample):
+    if not attempts:
+        return []
+    whole = replace(attempts[-1], start=attempts[0].start)
+    if sum(map(whole.holds, sample)) < 0.75 * len(sample):
         warn(
             f"{job.logs[0].name}: its times are not those of job {attempts[0].job_id} in sacct, so "
             "the two are not joined; if the log is from another time zone, give --timezone"
@@ -102,7 +104,9 @@ def _end(segment: Segment, reading: Reading, attempt: Attempt | None, *, is_last
     ended_at = attempt.end if attempt and attempt.end else generation.ended_at
     is_timed = bool(attempt and attempt.end) or (ended_at or 0) > (activity.last_at or 0)
     blow = verdict.judge(segment, activity, ended_at if is_timed else None, slurm)
-    if blow and is_completed and blow.cause is Cause.UNKNOWN:
+    # The batch script outlived a failure. It ended the training only if there was some.
+    harmless = (Cause.UNKNOWN,) if segment.form else (Cause.UNKNOWN, Cause.CRASH)
+    if blow and is_completed and blow.cause in harmless:
         blow = None
     if blow is None and not (activity.is_finished or is_completed or is_last):
         at_step = f" at step {generation.last_seen:,}" if generation.last_seen is not None else ""

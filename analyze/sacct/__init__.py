@@ -82,12 +82,15 @@ def parse(
                 "left unknown; unset SLURM_TIME_FORMAT, or set it to %s"
             )
     named = ", ".join(sources)
-    folded = attempts.fold(
-        pl.concat(records, how="vertical_relaxed", rechunk=True),
-        pl.concat(steps, rechunk=True),
-        lambda message: warn(f"{named}: {message}"),
-    )
+    folded = attempts.fold(_drain(records), _drain(steps), lambda text: warn(f"{named}: {text}"))
     return Accounting(named, folded, skipped_lines)
+
+
+def _drain(blocks: list[pl.DataFrame]) -> pl.DataFrame:
+    """Joins them a column at a time, letting go of each, so that they are never held twice."""
+    whole = pl.concat(blocks, how="vertical_relaxed", rechunk=False)
+    blocks.clear()
+    return pl.DataFrame([whole.drop_in_place(name).rechunk() for name in whole.columns])
 
 
 def _tables(

@@ -6,6 +6,7 @@ Most jobs have one record. Only the others are sorted and compared.
 import re
 from collections.abc import Callable
 
+import numpy as np
 import polars as pl
 
 from keepstep.analyze.sacct import causes, gaps, steps
@@ -19,7 +20,7 @@ _IS_OPEN = pl.col("state").is_in(UNFINISHED)
 def fold(
     records: pl.DataFrame, step_rows: pl.DataFrame, warn: Callable[[str], None]
 ) -> pl.DataFrame:
-    """One row for each attempt, in the order of the dump.
+    """One row for each attempt. Sorting by `order` gives the order of the dump.
 
     Columns: job_id, raw_id, cluster, name, user, account, partition, state, submit, start, end
     (epoch seconds), elapsed_s, limit_s, nodes, gpus, node_s, gpu_s, nodelist, tasks, ran, shrank,
@@ -37,9 +38,10 @@ def fold(
         )
     )
     # An id that was cut short may stand for many jobs.
-    repeats = records.select(pl.col("job").is_duplicated() & ~pl.col("job_id").str.ends_with("+"))
-    single, several = records.filter(~repeats["job"]), records.filter(repeats["job"])
-    several = _merge_resized(_in_order(_without_copies(several)))
+    jobs = np.sort(records["job"].to_numpy())
+    is_repeated = pl.col("job").is_in(np.unique(jobs[1:][jobs[1:] == jobs[:-1]]).tolist())
+    repeats = records.select(is_repeated & ~pl.col("job_id").str.ends_with("+"))["job"]
+    several = _merge_resized(_in_order(_without_copies(records.filter(repeats))))
     follows = _SAME_JOB.shift(-1, fill_value=False) & pl.col("start").shift(-1).ge(
         pl.col("end") - steps.SLACK_S
     ).fill_null(True)
@@ -56,20 +58,20 @@ def fold(
             )
         ).then("comment"),
     )
-    single = single.with_columns(went_on=False, resumed_s=pl.lit(None, pl.Int64))
-    attempts = _settle_times(pl.concat([single, several.select(single.columns)]))
+    # The table is large, so it is narrowed before it is copied, and is left unsorted.
+    attempts = _judge(records.with_columns(went_on=False, resumed_s=pl.lit(None, pl.Int64)))
+    if several.height:
+        attempts = pl.concat([attempts.filter(~repeats), _judge(several)], rechunk=False)
     gaps.check(attempts, step_rows.height, strays, warn)
-    return (
-        causes.classify(attempts)
-        .select(
-            *("order", "job_id", "raw_id", "cluster", "name", "user", "account", "partition"),
-            *("state", "submit", "start", "end", "elapsed_s", "limit_s", "nodes", "gpus", "node_s"),
-            *("gpu_s", "nodelist", "ran", "shrank", "cause", "planned", "evidence", "node"),
-            *("went_on", "resumed_s"),
-            tasks=_tasks(attempts),
-        )
-        .sort("order")
-        .drop("order")
+    return attempts.drop("restarts").with_columns(tasks=_tasks(attempts))
+
+
+def _judge(attempts: pl.DataFrame) -> pl.DataFrame:
+    return causes.classify(_settle_times(attempts)).select(
+        *("order", "job_id", "raw_id", "cluster", "name", "user", "account", "partition"),
+        *("state", "submit", "start", "end", "elapsed_s", "limit_s", "nodes", "gpus", "node_s"),
+        *("gpu_s", "nodelist", "ran", "shrank", "cause", "planned", "evidence", "node"),
+        *("went_on", "resumed_s", "restarts"),
     )
 
 

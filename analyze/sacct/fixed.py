@@ -69,7 +69,7 @@ def _without_cut_values(frame: pl.DataFrame) -> pl.DataFrame:
     if is_id:
         return frame
     # The dot of a step may be in the part that was cut. Only a job has a partition and a user.
-    signs = [pl.col(name) == "" for name in ("partition", "user") if name in frame.columns]
+    signs = [pl.col(name).is_null() for name in ("partition", "user") if name in frame.columns]
     if "jobname" in frame.columns:
         signs.append(pl.col("jobname").is_in(["batch", "extern"]))
     job_id = pl.col("jobid")

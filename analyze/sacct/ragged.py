@@ -14,12 +14,13 @@ Skipped = list[tuple[int, str]]  # a line, and why
 # Far above any real record; they bound the work on a file that is something else.
 _MAX_LINES = 1000
 _MAX_EXTRA_FIELDS = 200
+_MAX_READINGS = 16
 _SHAPES = {name: re.compile(shape) for name, shape in SHAPES.items()}
 
 
 def frame(records: Sequence[Record], layout: Layout) -> pl.DataFrame:
     columns = {
-        name: pl.Series([fields[i] for _, fields in records], dtype=pl.String)
+        name: pl.Series([fields[i] or None for _, fields in records], dtype=pl.String)
         for name, i in layout.used.items()
     }
     return pl.DataFrame(
@@ -82,26 +83,30 @@ def _align(fields: Sequence[str], names: Sequence[str], delimiter: str) -> list[
     surplus = len(fields) - len(names)
     if not 0 <= surplus <= _MAX_EXTRA_FIELDS:
         return None
-    # For each amount of surplus used so far, one reading of the columns so far.
-    readings: dict[int, list[str]] = {0: []}
+    # For each amount of surplus used so far, the likeliest reading of the columns so far. People
+    # seldom begin or end a name with the delimiter, so each that does is a doubt.
+    readings: dict[int, tuple[int, list[str]]] = {0: (0, [])}
     for column, name in enumerate(names):
         if name in FREE_TEXT:
-            least = min(readings)
-            readings = {
-                used: [*readings[used], fields[column + used]]
-                if used in readings
-                else [*readings[least], delimiter.join(fields[column + least : column + used + 1])]
-                for used in range(least, surplus + 1)
-            }
+            before, readings = readings, {}
+            for used in range(min(before), surplus + 1):
+                last = column + used
+                doubts, _, since = min(
+                    (d + (at < used and not (fields[column + at] and fields[last])), -at, at)
+                    for at, (d, _) in list(before.items())[:_MAX_READINGS]
+                    if at <= used
+                )
+                text = delimiter.join(fields[column + since : last + 1])
+                readings[used] = doubts, [*before[since][1], text]
         else:
             readings = {
-                used: [*reading, fields[column + used]]
-                for used, reading in readings.items()
+                used: (doubts, [*reading, fields[column + used]])
+                for used, (doubts, reading) in readings.items()
                 if _fits(name, fields[column + used])
             }
             if not readings:
                 return None
-    return readings.get(surplus)
+    return readings[surplus][1] if surplus in readings else None
 
 
 def _fits(name: str, value: str) -> bool:

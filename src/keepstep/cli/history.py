@@ -28,8 +28,8 @@ def command(every_row: bool, exclude_list: bool, **given: Any) -> None:
 
     is_piped = check_outputs((), given)
     named, timeline = read((), given, need_sacct=True)
-    attempts = timeline.every_attempt
-    assert attempts is not None
+    assert timeline.every_attempt is not None
+    attempts = timeline.every_attempt.sort("order")
     summary = history.summarize(attempts, terminal.warn)
     if given["csv"] or given["parquet"]:
         exports.tables(documents.attempt_table(attempts), given["csv"], given["parquet"])

@@ -41,7 +41,7 @@ COLUMNS = {
     "memory": "Memory over the share, MB",
 }
 IN_BACKGROUND = ("keepstep", "keepstep-overlapped", "dcp", "dcp-overlapped")
-PASS_S = 1.0  # of the pretended forward and backward pass
+PASS_S = 0.7  # of the pretended forward and backward pass
 # A figure of one contender over the same of another.
 RATIOS = [
     ("blocked", "dcp-overlapped", "keepstep-overlapped"),
@@ -101,7 +101,8 @@ def saves(kind, spread, names, root, rounds):
     state, samples = build(kind, spread, seed=0), []
     contenders = {name: CONTENDERS[name](state, spread, root / name) for name in names}
     passes = {"idle": lambda: time.sleep(PASS_S), "busy": lambda: multiply(products)}
-    passes = passes if kind == "gpt2" else {}
+    passes = passes if (kind, spread) == ("gpt2", "single") else {}
+    (root / f"fingerprint-{dist.get_rank()}").write_text(fingerprint(state))
     products = int(PASS_S * 50 / min(multiply(50) for _ in range(3)))
     step = 0
     for number in range(rounds + 1):
@@ -117,11 +118,10 @@ def saves(kind, spread, names, root, rounds):
                 samples += [(name, "blocked", blocked_s), (name, "durable", now() - began)]
             for column, one_pass in passes.items() if number and name in IN_BACKGROUND else ():
                 keep_only_the_last(root / name)
-                began, step = now(), step + 1
+                began = now()
                 one_pass()
                 alone_s = now() - began
-                dist.barrier()
-                began = now()
+                began, step = now(), step + 1
                 contender.save(step)
                 one_pass()
                 contender.let_update()
@@ -134,7 +134,7 @@ def saves(kind, spread, names, root, rounds):
 
 
 def load(kind, spread, name, root):
-    expected = fingerprint(build(kind, spread, seed=0))
+    expected = (root / f"fingerprint-{dist.get_rank()}").read_text()
     state = build(kind, spread, seed=1)
     contender = CONTENDERS[name](state, spread, root / name)
     (last,) = (root / name).glob("checkpoints/*")

@@ -179,7 +179,7 @@ class Memcpy(Contender):
 
 
 class RawDisk(Contender):
-    """The rank's share of the bytes, with O_DIRECT from four threads. It copies and hashes nothing."""
+    """The rank's share of the bytes, with O_DIRECT from four threads. Nothing is hashed."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)

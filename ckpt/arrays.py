@@ -3,7 +3,8 @@
 import ast
 import ctypes
 import functools
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -17,10 +18,9 @@ Bytes = npt.NDArray[np.uint8]
 Slices = tuple[slice, ...]
 
 SMALL_BYTES = 1 << 16
-# This one keeps the GIL. Giving it up for a few bytes can cost 5 ms to get it back.
-_move_small = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ("memmove", ctypes.PyDLL(None))
-)
+# All memory, from address 1. Assigning to a slice is Python's cheapest memmove, and it keeps the
+# GIL: giving that up for a few bytes can cost 5 ms to get it back.
+_MEMORY = memoryview((ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)).cast("B")
 
 
 class Array(msgspec.Struct, gc=False):
@@ -36,6 +36,11 @@ class Array(msgspec.Struct, gc=False):
     def on_device(self) -> bool:
         return self.spec.library not in ("numpy", "torch")
 
+    @property
+    def by_address_alone(self) -> bool:
+        """A save copies it at once, and never asks for `value` or `local`."""
+        return bool(self.address) and self.spec.size_bytes < SMALL_BYTES
+
 
 Move = tuple[int, int, int]  # to an address, from an address, so many bytes
 Job = tuple[Array, Slices, Bytes]  # a part of an array, and where its bytes go
@@ -44,9 +49,21 @@ Job = tuple[Array, Slices, Bytes]  # a part of an array, and where its bytes go
 def move(moves: Iterable[Move]) -> None:
     for destination, source, size_bytes in moves:
         if size_bytes < SMALL_BYTES:
-            _move_small(destination, source, size_bytes)
+            to, start = destination - 1, source - 1
+            _MEMORY[to : to + size_bytes] = _MEMORY[start : start + size_bytes]
         else:
             ctypes.memmove(destination, source, size_bytes)
+
+
+def mover(moves: Iterable[Move]) -> Callable[[], None]:
+    """For many small moves that are made again and again."""
+    pairs = [(slice(to - 1, to - 1 + n), _MEMORY[at - 1 : at - 1 + n]) for to, at, n in moves]
+
+    def run() -> None:
+        for where, data in pairs:
+            _MEMORY[where] = data
+
+    return run
 
 
 def from_numpy(value: npt.NDArray[Any], scope: Scope, name: str) -> Array:

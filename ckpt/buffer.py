@@ -1,12 +1,13 @@
 """One reused block of shared memory, laid out as the shard's file. Filling it is a save's cost."""
 
+import contextlib
 import ctypes
 import json
 import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -24,8 +25,17 @@ if TYPE_CHECKING:
 
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 16 << 20  # at a time, since it holds a lock that the trainer's own mmaps need
+_SPARE_BYTES = 16 << 20
 _SAMPLED_ARRAYS = 256
 _SAMPLE_BYTES = 4096
+
+
+class _Routine(NamedTuple):
+    """The small copies that are the same in each save, planned once."""
+
+    steady: frozenset[str]
+    run: Callable[[], None]
+    rest: list[Copy]
 
 
 class Buffer:
@@ -37,26 +47,35 @@ class Buffer:
         self.layout: Layout | None = None
         self._pinned: Pinned | None = None
         self._copies: list[Copy] = []
+        self._routine: _Routine | None = None
+        self._texts: dict[str, tuple[Any, bytes]] = {}  # each entry's node, and its JSON
         self._replicas: list[str] = []
         self._replicas_xxh3 = b""
         self._state_at = self.size_bytes = self.header_bytes = 0
 
     def prepare(self, capture: Capture) -> None:
         """Gets the memory ready in the background. Fresh pages would slow the first save 5x."""
-        self._lay_out(capture, len(_encode(capture)))
-        threading.Thread(target=_populate, args=(self._bytes,), daemon=True).start()
+        self._lay_out(capture, len(self._encode(capture)))
+        self._populate()
+
+    def reserve(self, layout: Layout) -> None:
+        """The same, for a guess at the size. It costs the caller next to nothing."""
+        if self.layout is None:
+            self._resize(pieces.likely_share_bytes(layout, self._rank, self._world_size))
+            self._populate()
 
     def fill(self, capture: Capture, generation: int, step: int, late: set[str]) -> list[Copy]:
         """Returns the copies that are left to do: those of the arrays in `late`."""
-        state = _encode(capture)
+        state = self._encode(capture)
         self._lay_out(capture, len(state))
-        now, later = self._copies, list[Copy]()
         if late and self._pinned and not self._pinned.wait():
             late = {name for name in late if not capture.stored[name].on_device}
-        if late:
-            now = [copy for copy in self._copies if copy.name not in late]
-            later = [copy for copy in self._copies if copy.name in late]
-        self.plan(now, capture.stored)()
+        if self._routine is None or self._routine.steady is not capture.steady:
+            self._routine = self._plan_routine(capture)
+        rest = self._routine.rest
+        later = [copy for copy in rest if copy.name in late]
+        self._routine.run()
+        self.plan([copy for copy in rest if copy.name not in late], capture.stored)()
         self._put(self._state_at, state.ljust(self.size_bytes - self._state_at))
         self._put(8, shard.stamp(generation, step))
         return later
@@ -99,16 +118,37 @@ class Buffer:
 
     def close(self) -> None:
         self._unpin()
-        self._bytes = np.empty(0, np.uint8)
+        self._bytes, self._routine = np.empty(0, np.uint8), None
         os.close(self.fd)
+
+    def _populate(self) -> None:
+        memory = self._bytes[: self.size_bytes]
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread during exit
+            threading.Thread(target=_populate, args=(memory,), daemon=True).start()
+
+    def _encode(self, capture: Capture) -> bytes:
+        for name, node in capture.skeleton.items():
+            if name not in self._texts or self._texts[name][0] is not node:
+                text = json.dumps({name: node}, separators=(",", ":"), check_circular=False)
+                self._texts[name] = (node, text[1:-1].encode())
+        return b"{%s}" % b",".join(self._texts[name][1] for name in capture.skeleton)
+
+    def _plan_routine(self, capture: Capture) -> _Routine:
+        fixed, rest, stored = list[Copy](), list[Copy](), capture.stored
+        for copy in self._copies:
+            same = copy.name in capture.steady and stored[copy.name].by_address_alone
+            (fixed if same else rest).append(copy)
+        return _Routine(capture.steady, self.plan(fixed, stored), rest)
 
     def _put(self, at: int, data: bytes) -> None:
         self._bytes[at : at + len(data)] = np.frombuffer(data, np.uint8)
 
     def _lay_out(self, capture: Capture, state_bytes: int) -> None:
-        if capture.layout == self.layout and state_bytes <= self.size_bytes - self._state_at:
+        same = capture.layout is self.layout or capture.layout == self.layout
+        if same and state_bytes <= self.size_bytes - self._state_at:
+            self.layout = capture.layout
             return
-        self.layout = None  # until all that follows has succeeded
+        self.layout = self._routine = None  # until all that follows has succeeded
         stored = capture.stored
         mine, sources = pieces.divide(stored, self._rank, self._world_size)
         mine.sort(key=lambda piece: -shard.alignment(stored[piece.name].spec))
@@ -148,18 +188,16 @@ class Buffer:
     def _resize(self, size_bytes: int) -> None:
         if size_bytes > len(self._bytes):
             self._unpin()
-            os.ftruncate(self.fd, size_bytes)
-            self._bytes = np.frombuffer(mmap.mmap(self.fd, size_bytes), np.uint8)
+            # A new mapping faults every page in again, and untouched pages cost nothing.
+            room_bytes = shard.padded(size_bytes + _SPARE_BYTES)
+            os.ftruncate(self.fd, room_bytes)
+            self._bytes = np.frombuffer(mmap.mmap(self.fd, room_bytes), np.uint8)
         self.size_bytes = size_bytes
 
     def _unpin(self) -> None:
         if self._pinned:
             self._pinned.close()
         self._pinned = None
-
-
-def _encode(capture: Capture) -> bytes:
-    return json.dumps(capture.skeleton, separators=(",", ":"), check_circular=False).encode()
 
 
 def _populate(memory: Bytes) -> None:

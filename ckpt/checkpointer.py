@@ -1,6 +1,5 @@
 """Checkpoints alone, for people who keep their own loop."""
 
-import contextlib
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -10,7 +9,7 @@ from keepstep.ckpt.session import Session, refusing_bad_arguments
 from keepstep.ckpt.tree import State
 from keepstep.ckpt.world import supervisor_run
 from keepstep.config.policy import MIN_KEEP
-from keepstep.errors import CheckpointError, InputError, KeepstepError, RunError
+from keepstep.errors import CheckpointError, InputError, RunError
 from keepstep.rules.training import MAX_FAILED_SAVES
 
 
@@ -50,14 +49,13 @@ class Checkpointer:
         self._step = 0
         self._unchecked = self._closed = False
         self._cancel_exit_hook = process.on_exit(self.close)
-        with contextlib.suppress(KeepstepError, OSError):  # the first save will say so
-            self._session.saver.prepare(stepped=False)
 
     def restore(self) -> int | None:
         """Loads the newest checkpoint that every rank verifies. None if there never was one."""
         self._settle()
         step = self._session.restore()
         self._step = step or 0
+        self._session.saver.prepare(self._session.layout)  # sooner, it would slow the restore
         return step
 
     def save(self, step: int) -> None:

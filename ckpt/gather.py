@@ -11,7 +11,7 @@ import numpy as np
 from keepstep.ckpt import arrays, shard
 from keepstep.ckpt.arrays import Array, Slices
 from keepstep.ckpt.reader import Reader, Span
-from keepstep.ckpt.shard import Box
+from keepstep.ckpt.shard import Box, Scope
 from keepstep.errors import DamagedError
 
 _STAGING_BYTES = 64 << 20
@@ -45,16 +45,19 @@ def gather(reader: Reader, targets: Mapping[str, Array], own: int) -> None:
         if not lacking:
             break
         header = reader.header(rank) if rank == own else reader.read_header(rank)
+        layout = header.index.layout
         for name, entry in header.entries.items():
-            saved = index.layout.get(name)
-            if name not in lacking or not header.has_piece(name, saved, own=rank == own):
+            if name not in lacking:
                 continue
             array, (at, end) = targets[name], entry.data_offsets
-            as_saved = rank == own and array.spec == saved and end - at == array.spec.size_bytes
-            if as_saved and array.address:
+            spec, saved = array.spec, index.layout.get(name)
+            ours = rank == own or spec.scope is not Scope.RANK
+            as_saved = ours and layout.get(name) == spec == saved
+            whole = entry.shape == (spec.part or spec).shape
+            if as_saved and whole and array.address and end - at == lacking[name]:
                 spans.append(Span(rank, at, end - at, array.address))
                 del lacking[name]
-            elif end > at:
+            elif end > at and header.has_piece(name, saved, own=rank == own):
                 piece = header.box(name, array.spec, reader.folder)
                 lacking[name] -= _plan(array, piece, rank, at, spans, staged)
                 if not lacking[name]:

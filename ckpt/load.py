@@ -60,6 +60,10 @@ class Loaded:
             self._arrays = _targets(layout, self._live)
             gather(reader, self._arrays, own)
 
+    @property
+    def layout(self) -> Layout:
+        return {name: array.spec for name, array in self._arrays.items()}
+
     def apply(self) -> list[str]:
         """Returns what the user should be warned of."""
         rebuild = Rebuild(self._state, self._live, self._arrays)

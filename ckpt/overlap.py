@@ -37,12 +37,18 @@ class Overlap:
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.max_norm
         }
         self._restless: set[str] = set()
+        self._chosen: tuple[frozenset[str], set[str]] | None = None
         self._copy: _LateCopy | None = None
         # Any optimizer: one in the state may be a wrapper, whose own hooks never run.
         self._hook = register_optimizer_step_pre_hook(lambda *_: self.wait())
 
     def choose(self, capture: Capture) -> set[str]:
         """The arrays that can be copied late."""
+        if self._chosen is None or self._chosen[0] is not capture.steady:
+            self._chosen = (capture.steady, self._owned(capture))
+        return self._chosen[1] - self._restless
+
+    def _owned(self, capture: Capture) -> set[str]:
         owned = {
             (local.data_ptr(), local.numel())
             for stateful in capture.objects.values()
@@ -57,10 +63,11 @@ class Overlap:
         return {
             name
             for name, array in capture.stored.items()
-            if array.spec.library != "numpy"
+            if array.local is not None
+            and array.spec.library != "numpy"
             and (array.local.nbytes >= arrays.SMALL_BYTES or array.on_device)
             and (array.local.data_ptr(), array.local.numel()) in owned
-        } - self._restless
+        }
 
     def start(self, copies: Sequence[Copy], capture: Capture, buffer: Buffer) -> None:
         self._copy = _LateCopy(copies, capture, buffer) if copies else None
@@ -101,8 +108,9 @@ class _LateCopy:
             self._sources[copy.name] = replace(array, local=array.local.detach())
         self._versions = self._read_versions()
         self._sampled = [copy for copy in copies if self._sources[copy.name].address]
+        start = buffer.address
         places = [
-            (self._sources[c.name].address + c.source_at, buffer.address + c.at, c.size_bytes)
+            (self._sources[c.name].address + c.source_at, start + c.at, c.size_bytes)
             for c in self._sampled
         ]
         source, target, size = np.array(places, np.int64).reshape(-1, 3).T[:, :, None]

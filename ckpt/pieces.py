@@ -1,12 +1,12 @@
 """Who stores what. Ranks that hold the same data divide it, and agree without a word."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from keepstep.ckpt.arrays import Array
-from keepstep.ckpt.shard import Box, Scope
+from keepstep.ckpt.shard import Box, Layout, Scope, Spec
 
 MAX_WRITERS = 16  # of the same data, so that no restore has to open every shard
 _MIN_SHARE_BYTES = 1 << 20
@@ -47,14 +47,27 @@ def divide(
     return pieces, tuple(sorted(sources - {rank}))
 
 
+def likely_share_bytes(layout: Layout, rank: int, world_size: int) -> int:
+    """A guess for a layout alone, which does not say who else holds a shard."""
+    sizes = dict.fromkeys(Scope, 0)
+    for held, number in Counter(layout.values()).items():
+        if isinstance(held, Spec):
+            sizes[held.scope] += number * held.size_bytes
+    writers = _writers(range(world_size), replicated := sizes.pop(Scope.REPLICATED))
+    return sum(sizes.values()) + (rank in writers) * replicated // len(writers)
+
+
+def _writers(peers: Sequence[int], size_bytes: int) -> list[int]:
+    count = max(1, min(MAX_WRITERS, len(peers), size_bytes // _MIN_SHARE_BYTES))
+    return [peers[index * len(peers) // count] for index in range(count)]  # on many nodes
+
+
 def _share(
     arrays: dict[str, Array], names: list[str], peers: Sequence[int]
 ) -> Iterator[tuple[int, Piece]]:
     sizes = [arrays[name].spec.size_bytes for name in names]
-    total = sum(sizes)
-    count = max(1, min(MAX_WRITERS, len(peers), total // _MIN_SHARE_BYTES))
-    writers = [peers[index * len(peers) // count] for index in range(count)]  # on many nodes
-    share_bytes, start = total // count + 1, 0
+    writers = _writers(peers, total := sum(sizes))
+    share_bytes, start = total // len(writers) + 1, 0
     for name, size_bytes in zip(names, sizes, strict=True):
         first, last = start // share_bytes, (start + max(size_bytes, 1) - 1) // share_bytes
         shape = arrays[name].spec.box.shape

@@ -18,7 +18,7 @@ from keepstep.ckpt.tree import State
 from keepstep.ckpt.witness import Witness
 from keepstep.ckpt.world import supervisor_run
 from keepstep.config.policy import MIN_KEEP, Interval
-from keepstep.errors import InputError, KeepstepError, RunError
+from keepstep.errors import InputError, RunError
 from keepstep.wire import messages as wire
 
 _Batch = TypeVar("_Batch")
@@ -155,8 +155,7 @@ class Run:
             self._save(step)
         elif not self._prepared:  # only now does the optimizer have its state
             self._prepared = True
-            with contextlib.suppress(KeepstepError, OSError):  # the first save will say so
-                session.saver.prepare(stepped=True)
+            session.saver.prepare()
             meter.began_at = time.monotonic()
 
     def work_done(self) -> None:

@@ -1,16 +1,18 @@
 """One rank's part in a save: copy the state, and have it written when the coordinator says."""
 
+import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from keepstep.ckpt import likeness, manifest, shard
+from keepstep.ckpt import collector, likeness, manifest, shard
 from keepstep.ckpt.buffer import Buffer
 from keepstep.ckpt.narration import warn
+from keepstep.ckpt.recapture import Recapture
 from keepstep.ckpt.settings import Settings
 from keepstep.ckpt.shard import OWN_PREFIX, Layout
 from keepstep.ckpt.tree import Capture, State
@@ -31,14 +33,23 @@ class Saver:
         self._buffer = Buffer(world.rank, world.size, state.began)
         self._overlap = _overlap(state, world.rank) if settings.overlap else None
         self._writer: Writer | None = None
+        self._last: Recapture | None = None
         self._step, self._error = 0, ""
         self._skeleton: dict[str, Any] = {}
         self._contents: tuple[Layout | None, bytes] = (None, b"")
 
-    def prepare(self, *, stepped: bool) -> None:
-        """Starts the writer and allocates the buffer, so that the first save need not."""
-        self._writer = self._writer or Writer()
-        self._buffer.prepare(Capture(self._state, saving=stepped))
+    def prepare(self, guess: Layout | None = None) -> None:
+        """Starts the writer and allocates the buffer, so that the first save need not.
+
+        Without a guess at the layout it asks the state, as a save would.
+        """
+        with contextlib.suppress(KeepstepError, OSError), collector.paused():  # a save will tell
+            self._writer = self._writer or Writer()
+            if guess is not None:
+                self._buffer.reserve(guess)
+                return
+            with self._captured() as capture:
+                self._buffer.prepare(capture)
 
     def snapshot(self, step: int, began_at: float) -> wire.Snapshot:
         """The buffer must be free. A copy that fails makes a failed save, not a failed rank."""
@@ -46,14 +57,14 @@ class Saver:
         self._step, self._error, replicas, contents = step, "", "", b""
         self.hold_still()  # a save that failed early may have left its copy running
         try:
-            capture = Capture(self._state, saving=True)
-            late = overlap.choose(capture) if overlap else set()
-            copies = buffer.fill(capture, world.generation, step, late)
-            replicas = buffer.sample_replicas(capture, step)
-            contents = self._describe() if world.rank == 0 else b""
-            self._skeleton = capture.skeleton
-            if overlap:
-                overlap.start(copies, capture, buffer)
+            with collector.paused(), self._captured() as capture:
+                late = overlap.choose(capture) if overlap else set()
+                copies = buffer.fill(capture, world.generation, step, late)
+                replicas = buffer.sample_replicas(capture, step)
+                contents = self._describe() if world.rank == 0 else b""
+                self._skeleton = capture.skeleton
+                if overlap:
+                    overlap.start(copies, capture, buffer)
         except (KeepstepError, OSError, MemoryError, ValueError) as error:
             self._error = str(error) or type(error).__name__
         blocking_s, max_writers = time.monotonic() - began_at, self._settings.policy.max_writers
@@ -83,6 +94,17 @@ class Saver:
     def disown(self) -> None:
         if self._writer:
             self._writer.disown()
+
+    @contextlib.contextmanager
+    def _captured(self) -> Iterator[Capture]:
+        last, self._last = self._last, None  # after an error, it starts afresh
+        if last and last.refresh():
+            yield last.capture
+        else:
+            yield (capture := Capture(self._state, saving=True))
+            last = Recapture(self._state, capture)
+        last.release()
+        self._last = last
 
     def _answer(self, checkpoint: str) -> None:
         """Whatever goes wrong, a receipt is sent: every rank waits for it."""
@@ -133,11 +155,12 @@ class Saver:
     def _describe(self) -> bytes:
         layout, labels = self._buffer.layout, self._settings.labels
         assert layout is not None
-        if self._contents[0] is not layout:
+        if self._contents[0] is not layout and self._contents[0] != layout:
             text = {n: str(held) for n, held in layout.items() if not n.startswith(OWN_PREFIX)}
             raw = msgspec.Raw(msgspec.json.encode(text))
             contents = manifest.Contents(labels.code_version, labels.lineage, raw)
             self._contents = (layout, msgspec.json.encode(contents))
+        self._contents = (layout, self._contents[1])
         return self._contents[1]
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from keepstep.ckpt import durable, lustre, preloads, probe, process
+from keepstep.ckpt import collector, durable, lustre, preloads, probe, process
 from keepstep.ckpt import world as worlds
 from keepstep.ckpt.link import Link
 from keepstep.ckpt.load import Loaded
@@ -46,6 +46,7 @@ class Session:
         self._probe = probe.Probe() if world.supervised else None
         self.link: Link = Link(world, self.saver.start_write, self._answer_probe)
         self.best_step = self.reported_step = 0
+        self.layout = state.began  # as the restore left it
         self._closed = False
         process.disown_in_children(self)
         if world.supervised:
@@ -86,8 +87,8 @@ class Session:
         assert isinstance(order, wire.Resume)
         if order.step is not None:
             assert loaded is not None
-            with self._refusing():
-                notes = loaded.apply()
+            with self._refusing(), collector.paused():
+                notes, self.layout = loaded.apply(), loaded.layout
             for note in notes if self.world.rank == 0 else ():
                 warn(note)
         self.best_step, grants = order.best_step, link.grants
@@ -140,9 +141,10 @@ class Session:
     def _verify(self, checkpoint: wire.Checkpoint) -> Loaded | None:
         world, loaded, problem, reason = self.world, None, None, ""
         try:
-            loaded = Loaded(
-                world.run, checkpoint, self._state, self._labels, world.rank, world.size
-            )
+            with collector.paused():
+                loaded = Loaded(
+                    world.run, checkpoint, self._state, self._labels, world.rank, world.size
+                )
         except DamagedError as error:
             problem, reason = Problem.DAMAGED, str(error)
         except MismatchError as error:

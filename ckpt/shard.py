@@ -45,7 +45,7 @@ class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
     shape: Shape
 
 
-class Spec(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Spec(msgspec.Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
     """An array, as one rank holds it."""
 
     dtype: str
@@ -99,7 +99,7 @@ class Header(msgspec.Struct, frozen=True):
     entries: dict[str, Entry]
 
     def has_piece(self, name: str, wanted: Spec | str | None, *, own: bool) -> bool:
-        """Whether the entry belongs to `wanted`, an array in the layout of the reader's own shard."""
+        """Whether the entry belongs to `wanted`, as the reader's own shard describes that."""
         spec = self.index.layout.get(name)
         if not (isinstance(spec, Spec) and isinstance(wanted, Spec)):
             return False

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from keepstep.errors import KeepstepError, StateError
+
 
 class Carry(Enum):
     """Whether a rank's own state goes to another number of ranks."""
@@ -39,6 +41,14 @@ class Stateful:
     def extra(self) -> Any:
         """Plain data that an exact resume needs, and that `state` leaves out."""
         return None
+
+    def give(self, name: str, *, saving: bool) -> tuple[Any, Any]:
+        try:
+            return self.state(), self.extra() if saving else None
+        except (KeepstepError, RecursionError):
+            raise
+        except Exception as error:
+            raise StateError(f"{name} did not give its state: {error!r}") from error
 
     def load(self, state: Any, extra: Any) -> None:
         self.value.load_state_dict(state)

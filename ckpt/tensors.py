@@ -1,6 +1,8 @@
 """torch's tensors, DTensors included, as arrays."""
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +13,24 @@ from keepstep.ckpt.shard import Box, Scope, Spec
 from keepstep.errors import MismatchError, StateError
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
 _DTYPES = {str(d)[6:]: d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 _Placement = tuple[Box | None, tuple[int, ...] | None, int | None]  # the part, peers and group
 _UNPLACED = (None, None, None)
+_LOOKS = (
+    type,
+    torch.Tensor.data_ptr,
+    torch.Tensor.is_contiguous,
+    operator.attrgetter("shape"),
+    operator.attrgetter("dtype"),
+)
+_DTENSOR_LOOKS = (
+    type,
+    operator.attrgetter("device_mesh", "placements", "shape"),
+    lambda value: [look(torch_private.local_tensor(value)) for look in _LOOKS],
+)
 
 
 def is_dtensor(value: object) -> bool:
@@ -28,6 +43,11 @@ def local_part(value: torch.Tensor) -> torch.Tensor:
 
 
 def from_tensor(value: Any, scope: Scope, name: str) -> Array:
+    if type(value) in _PLAIN and value.is_cpu and value.layout is _STRIDED and not value.is_nested:
+        spec = _host_spec(value.dtype, value.shape, scope)
+        if spec and value.is_contiguous() and not value.is_neg():  # by far the commonest
+            start = value.data_ptr()
+            return Array(spec, value, value, start, (start, spec))
     local, part, peers, group = value, None, None, None
     if type(value) not in _PLAIN:
         if is_dtensor(value):
@@ -48,6 +68,21 @@ def from_tensor(value: Any, scope: Scope, name: str) -> Array:
     address = start if on_host and in_order and as_stored else 0
     writable = in_order or 0 not in strides
     return Array(spec, value, local, address, (start, spec, strides, as_stored), writable, peers)
+
+
+@functools.lru_cache(4096)
+def _host_spec(dtype: torch.dtype, shape: torch.Size, scope: Scope) -> Spec | None:
+    if dtype.is_complex or _NAMES[dtype].startswith("q"):  # these need more questions
+        return None
+    return Spec(_NAMES[dtype], dtype.itemsize, tuple(shape), scope, "torch")
+
+
+def looks(array: Array) -> tuple[Callable[[Any], Any], ...]:
+    """If each of these sees the same in another value, `array` describes that too. Or none."""
+    local = array.local
+    if type(local) not in _PLAIN or not local.is_contiguous() or local.is_complex():
+        return ()
+    return _LOOKS if local is array.value else _DTENSOR_LOOKS
 
 
 def allocate(spec: Spec, name: str, like: Any) -> Array:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keepstep.ckpt import arrays, plain, shard
+from keepstep.ckpt import arrays, collector, plain, shard
 from keepstep.ckpt.arrays import Array
 from keepstep.ckpt.shard import OWN_PREFIX, TIED, Layout, Scope
 from keepstep.ckpt.stateful import (
@@ -21,7 +21,7 @@ from keepstep.ckpt.stateful import (
     Stateful,
     has_state_dict,
 )
-from keepstep.errors import KeepstepError, StateError
+from keepstep.errors import StateError
 
 if TYPE_CHECKING:
     from keepstep.ckpt.torch_objects import TorchObjects
@@ -56,7 +56,8 @@ class State:
             self.entries[OWN_PREFIX + name] = (stateful, Scope.RANK)
         self._find_replicas = find_replicas
         self._torch: TorchObjects | None = None
-        first = Capture(self, saving=False)
+        with collector.paused():
+            first = Capture(self, saving=False)
         for name, (value, _) in self.entries.items():
             _check_entry(name, value, first)
         self.began: Layout = first.layout
@@ -111,11 +112,12 @@ class Capture:
         self.layout: Layout = {}
         self.stored: dict[str, Array] = {}  # tied arrays under their first name only
         self.named: dict[str, Array] = {}
-        self.held: set[object] = set()  # identities of the arrays that no object stands in front of
+        self.held: set[object] = set()  # identities of NumPy's arrays that are in no object
         self.objects: dict[str, Stateful] = {}
         self.replicated: set[str] = set()  # of the objects
         self.roots: dict[str, str] = {}  # each entry's name in the layout
         self.skeleton: dict[str, Any] = {}
+        self.steady: frozenset[str] = frozenset()  # while this is the same set, they have not moved
         for name, (value, scope) in state.entries.items():
             root = self.roots[name] = self._unique(key_text(name))
             try:
@@ -133,7 +135,10 @@ class Capture:
                 scope = Scope.REPLICATED
             return self._array(self._from_tensor(value, scope, name), name)
         if isinstance(value, np.ndarray):
-            return self._array(arrays.from_numpy(value, scope, name), name)
+            array = arrays.from_numpy(value, scope, name)
+            if not self._depth:
+                self.held.add(array.identity)
+            return self._array(array, name)
         if kind is Replicated:
             return self._walk(value.value, name, Scope.REPLICATED)
         if kind in _SEQUENCE_TYPES:
@@ -145,15 +150,14 @@ class Capture:
         return self._object(self._recognise(value, name), name, scope)
 
     def _array(self, array: Array, name: str) -> Any:
-        name = self._unique(name)
-        self.named[name] = array
-        if not self._depth:
-            self.held.add(array.identity)
+        if name in self.layout or name in _RESERVED:
+            name = self._unique(name)
+        self.named[name], spec = array, array.spec
         # Empty arrays all start at the same address.
-        empty = 0 in array.local.shape
+        empty = 0 in (spec.part or spec).shape
         first = name if empty else self._first_name.setdefault(array.identity, name)
         if first is name:
-            self.layout[name], self.stored[name] = array.spec, array
+            self.layout[name], self.stored[name] = spec, array
         else:
             self.layout[name] = TIED + first
         return ["array", first]
@@ -163,14 +167,14 @@ class Capture:
             items = list(value)
         else:
             items = [self._walk(item, f"{name}.{index}", scope) for index, item in enumerate(value)]
-        return [type(value).__name__, items, getattr(value, "maxlen", None)]
+        return sequence_node(value, items)
 
     def _mapping(self, value: dict[Any, Any], name: str, scope: Scope) -> Any:
-        tag, factory = type(value).__name__, getattr(value, "default_factory", None)
         keys = self._sequence(list(value), f"{name}.keys", scope)[1]
-        items = [self._walk(item, f"{name}.{key_text(key)}", scope) for key, item in value.items()]
-        made_by = next((known for known, kind in FACTORIES.items() if kind is factory), None)
-        return [tag if tag in MAPPINGS else "dict", keys, items, made_by]
+        texts = keys if _is_ascii(keys) else map(key_text, value)
+        named = zip(texts, value.values(), strict=True)
+        items = [self._walk(item, f"{name}.{text}", scope) for text, item in named]
+        return mapping_node(value, keys, items)
 
     def _recognise(self, value: Any, name: str) -> Stateful:
         if isinstance(value, Stateful):
@@ -190,12 +194,7 @@ class Capture:
             self.replicated.add(name)
         if stateful.opaque and not self._saving:
             return None
-        try:
-            state, extra = stateful.state(), stateful.extra() if self._saving else None
-        except (KeepstepError, RecursionError):
-            raise
-        except Exception as error:
-            raise StateError(f"{name} did not give its state: {error!r}") from error
+        state, extra = stateful.give(name, saving=self._saving)
         self._depth += 1
         node = ["object", name, self._walk(state, name, scope), self._walk(extra, name, scope)]
         self._depth -= 1
@@ -207,6 +206,22 @@ class Capture:
             number += 1
             unique = f"{name}#{number}"
         return unique
+
+
+def sequence_node(value: Any, items: list[Any]) -> list[Any]:
+    return [type(value).__name__, items, getattr(value, "maxlen", None)]
+
+
+def mapping_node(value: dict[Any, Any], keys: list[Any], items: list[Any]) -> list[Any]:
+    if type(value) is dict:
+        return ["dict", keys, items, None]
+    tag, factory = type(value).__name__, getattr(value, "default_factory", None)
+    made_by = next((known for known, kind in FACTORIES.items() if kind is factory), None)
+    return [tag if tag in MAPPINGS else "dict", keys, items, made_by]
+
+
+def _is_ascii(keys: list[Any]) -> bool:
+    return set(map(type, keys)) <= {str} and "".join(keys).isascii()
 
 
 def key_text(key: object) -> str:

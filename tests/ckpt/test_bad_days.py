@@ -334,7 +334,8 @@ def loses_writers(rank, run):
     faults.install(run.parent, dies)
     w = weights(4)
     with keepstep.Checkpointer(run, {"w": w}) as checkpoints:
-        idle = wait_until(lambda: psutil.Process().children())[0]
+        checkpoints.restore()
+        (idle,) = psutil.Process().children()
         idle.kill()
         wait_until(lambda: idle.status() == psutil.STATUS_ZOMBIE)
         checkpoints.save(4)
@@ -355,7 +356,7 @@ def test_a_dead_writer_is_replaced_and_fails_at_most_its_own_save(run):
 
 def test_the_writer_ends_with_its_rank(tmp_path):
     program = (
-        "import keepstep, os, psutil, sys; held = keepstep.Checkpointer(sys.argv[1]);"
+        "import keepstep, os, psutil, sys; keepstep.Checkpointer(sys.argv[1]).restore();"
         "print(psutil.Process().children()[0].pid, flush=True); os.kill(os.getpid(), 9)"
     )
     pid = int(subprocess.run([sys.executable, "-c", program, tmp_path], stdout=-1).stdout)

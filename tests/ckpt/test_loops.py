@@ -1,7 +1,9 @@
 """`attach`: the three ways to loop, and the ways to leave the block."""
 
 import contextlib
+import os
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -171,10 +173,9 @@ def test_one_rank_can_have_all_of_them_save(tmp_path):
 
 
 def unequal(rank, run_dir):
-    with pytest.raises(keepstep.UnequalStepsError) as raised:
-        with keepstep.attach(directory=run_dir) as run:
-            for _ in run.steps(5 + rank):
-                pass
+    attached = keepstep.attach(directory=run_dir)
+    with pytest.raises(keepstep.UnequalStepsError) as raised, attached as run:
+        list(run.steps(5 + rank))
     return str(raised.value)
 
 
@@ -185,9 +186,6 @@ def test_ranks_that_take_unequal_steps_are_told_so(tmp_path):
 
 
 def terminated(rank, run_dir):
-    import os
-    import signal
-
     w = np.zeros(1)
     with keepstep.attach({"w": w}, directory=run_dir) as run:
         if run.resumed_from:

@@ -48,7 +48,8 @@ def test_saving_a_step_again_overwrites_nothing(tmp_path):
         w += 1
         checkpoints.save(1)
     assert steps_on_disk(tmp_path) == [1, 1]
-    assert restore(tmp_path, {"w": (w := np.zeros(3))}) == 1
+    w[:] = 0
+    assert restore(tmp_path, {"w": w}) == 1
     assert w[0] == 1
 
 

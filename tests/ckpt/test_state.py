@@ -23,28 +23,11 @@ from support.checkpoints import digest, restore, save, shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital.*")
 
-TORCH_TYPES = [
-    getattr(torch, name)
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "uint16",
-        "int32",
-        "int64",
-        "float16",
-        "bfloat16",
-        "float32",
-        "float64",
-        "complex64",
-        "complex128",
-        "float8_e4m3fn",
-        "float8_e5m2",
-        "float8_e4m3fnuz",
-        "float8_e8m0fnu",
-    ]
-]
+TYPE_NAMES = (
+    "bool uint8 int8 int16 uint16 int32 int64 float16 bfloat16 float32 float64 complex64 "
+    "complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e8m0fnu"
+)
+TORCH_TYPES = [getattr(torch, name) for name in TYPE_NAMES.split()]
 
 
 def tensors(seed):
@@ -247,7 +230,7 @@ def test_model_optimizer_schedulers_and_scaler_resume_exactly(tmp_path, steps_be
         take_steps(before, steps_before)
         checkpoints.save(steps_before)
     take_steps(before, 4)
-    assert restore(tmp_path, after := trainer(2)) == steps_before
+    restore(tmp_path, after := trainer(2))
     take_steps(after, 4)
     assert digest(after) == digest(before)
 

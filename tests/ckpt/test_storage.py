@@ -131,7 +131,7 @@ def test_other_ranks_list_lock_map_and_stat_nothing(tmp_path):
 
 POOR_FILE_SYSTEMS = {
     "no hard links": "before('link')(lambda *_: fail(errno.EPERM))",
-    "no O_DIRECT": "before('open')(lambda p, flags, *_: flags & os.O_DIRECT and fail(errno.EINVAL))",
+    "no O_DIRECT": "before('open')(lambda _, how, *r: how & os.O_DIRECT and fail(errno.EINVAL))",
     "O_DIRECT opens, then fails": """
 import fcntl
 for call in "pwrite", "preadv":

@@ -41,7 +41,7 @@ def launch(function, size, *arguments, gloo=False):
     """Calls `function(rank, *arguments)` in `size` processes, however they end."""
     with tempfile.TemporaryDirectory() as scratch:
         pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(size)]
-        target = (function.__code__.co_filename, function.__name__, arguments)
+        target = (os.path.abspath(function.__code__.co_filename), function.__name__, arguments)
         processes = [
             _CONTEXT.Process(
                 target=_main, args=(target, rank, size, gloo, scratch, dict(os.environ), theirs)

@@ -4,7 +4,7 @@ WORKERS ?= 3
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE # the tests start thousands of interpreters
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick lint installed
 
 demo: .venv-demo/ready
 	.venv-demo/bin/keepstep demo
@@ -21,7 +21,10 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck sbin/* .ci/run
+	$(BIN)/shellcheck sbin/* tests/*.sh .ci/run
+
+installed:
+	tests/installed.sh $(PYTHON)
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -26,6 +26,8 @@ _LAST_STEP = 2**53
 _MOST_NOTES = 5
 # Ranks that keep their own loop report their saves and nothing between them.
 _OWN_LOOP = frozenset({Part.STRAGGLER, Part.PHASES, Part.HANG})
+# A command's own output shows its steps, and need not show the rest.
+_PRINTED = frozenset({Part.STRAGGLER, Part.PHASES, Part.CHECKPOINT, Part.RESTORE})
 
 
 def read(path: str, warn: Callable[[str], None]) -> Run:
@@ -186,6 +188,7 @@ class _Reader:
         match event:
             case events.Joined():
                 self._attached, generation.restore_began_at = True, event.at
+                generation.blind = _PRINTED if event.printed else generation.blind
             case events.Restored():
                 self._restored(generation, event)
             case events.Steps() if event.to_step > event.from_step:

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from keepstep.ckpt import control, durable, narration
+from keepstep.ckpt import control, durable, narration, recording
 from keepstep.ckpt.serial import Serial
 from keepstep.ckpt.store import Store
 from keepstep.config.policy import Interval, Policy
 from keepstep.events import log
 from keepstep.events.types import Cause, Event
 from keepstep.rules import actions, facts
-from keepstep.rules.coordinator import Allocation, Coordinator
+from keepstep.rules.coordinator import Allocation
 from keepstep.rules.memory import Memory
 from keepstep.wire import frames
 from keepstep.wire import messages as wire
@@ -41,7 +41,9 @@ class Hub:
         self._store, self._on_action = store, on_action
         self._loop = asyncio.get_running_loop()
         self._epoch_s = time.time() - time.monotonic()
-        self.coordinator = Coordinator(policy, allocation, *opened, self.now_s())
+        opening = recording.Opening(policy, allocation, *opened, self.now_s())
+        self.coordinator = opening.coordinator()
+        self._recorder = recording.Recorder.if_wanted(store.run, opening)
         self.peers: set[Peer] = set()
         self._storage, self._scribe, self._desk = Serial(), Serial(), Serial()
         self._post = control.Post(store.run)
@@ -57,7 +59,10 @@ class Hub:
             every = Interval(*fact.keep_every) if fact.keep_every else None
             self._storage.submit(self._store.keep_also, fact.keep, every)
         try:
-            for action in self.coordinator.handle(fact, self.now_s()):
+            asked = self.coordinator.handle(fact, now_s := self.now_s())
+            if self._recorder:
+                self._scribe.submit(self._recorder.add, fact, now_s, asked)
+            for action in asked:
                 self._perform(action)
         except Exception as error:  # asyncio would only log it, and the run would hang
             self._fail(error)
@@ -112,7 +117,7 @@ class Hub:
             at=self.now_s(),
             stage=coordinator.stage.name.lower(),
             generation=coordinator.claim.generation,
-            step=generation.step if generation else None,
+            step=generation.seen_step if generation else None,
             spares=tuple(pool.spares),
             suspects=tuple(pool.suspects),
             straggler=straggler.rank if straggler else None,

@@ -38,7 +38,7 @@ def narrate(event: events.Event) -> None:
         case events.Restored():
             start = f"resumed from step {event.step}" if event.checkpoint else "started at step 0"
             say(f"{start}, restart count {event.generation - 1}")
-        case events.Committed():
+        case events.Committed() if event.size_bytes is not None:
             size, lag = format_size(event.size_bytes), format_duration(event.lag_s)
             say(f"committed step {event.step} ({size}, {lag} in the background)")
         case events.SaveFailed():

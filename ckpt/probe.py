@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+DRILL = "KEEPSTEP_DRILL"  # the folder in which a drill has ranks record their state
 BEAT_SIGNAL = signal.SIGRTMIN + 9
 DUMP_SIGNAL = signal.SIGRTMIN + 10  # needs no GIL, so it works when the side thread cannot
 _MAX_FRAMES = 30
@@ -91,9 +92,13 @@ def is_waiting(stack: traceback.StackSummary) -> bool:
     return "torch/distributed/" in inner.filename or bool(_MPI_WAIT.search(inner.line or ""))
 
 
+def is_users(filename: str) -> bool:
+    return not (_LIBRARY.match(filename) or filename.startswith(_OURS))
+
+
 def where(frames: Sequence[tuple[str, int | None]]) -> str:
     """The innermost line of the user's own code, or else the innermost of all."""
-    own = [f for f in frames if not (_LIBRARY.match(f[0]) or f[0].startswith(_OURS))]
+    own = [frame for frame in frames if is_users(frame[0])]
     for filename, line in (own or frames)[-1:]:
         return f"{os.path.basename(filename)}:{line}"
     return ""

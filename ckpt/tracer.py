@@ -19,7 +19,8 @@ import psutil
 from keepstep.ckpt import fingerprint, journal, manifest, probe
 from keepstep.ckpt.fingerprint import Print
 from keepstep.ckpt.session import Session
-from keepstep.ckpt.tree import OWN_PREFIX, State
+from keepstep.ckpt.shard import OWN_PREFIX
+from keepstep.ckpt.tree import State
 from keepstep.wire import frames
 
 KILL, KILL_RANDOM, KILL_IN_SAVE = "kill at a step", "kill at a random moment", "kill in a save"

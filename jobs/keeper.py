@@ -21,6 +21,7 @@ from keepstep.wire import frames, trust
 from keepstep.wire import messages as wire
 
 RANK, NODES = "KEEPSTEP_KEEPER_RANK", "KEEPSTEP_KEEPER_NODES"  # set by the local launcher
+PROGRESS = "KEEPSTEP_PROGRESS"
 _FLUSH_S = 0.2
 _CANNOT_START = 127
 
@@ -129,9 +130,23 @@ class Keeper:
             "KEEPSTEP_NODE": self._node,
         }
         self._generation = go.generation
+        if spec := env.pop(PROGRESS, None):
+            self._read_progress(spec)
         if not self._tell_standby(env):
             self._env.update(env)
             self._spawn(self._command)
+
+    def _read_progress(self, spec: str) -> None:
+        from keepstep.jobs import printout
+
+        reader = printout.Reader(spec, self._generation, self._rank)
+
+        def report(data: bytes) -> None:
+            with contextlib.suppress(OSError):
+                if lines := list(reader.read(data)):
+                    self._channel.send(*lines)
+
+        self._output.on_lines = report
 
     def _spawn(self, argv: list[str]) -> None:
         out, err = self._output.pipe_to(1), self._output.pipe_to(2)

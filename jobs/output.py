@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import select
+from collections.abc import Callable
 
 _TAIL_BYTES, _TAIL_LINES = 8192, 30
 _LONGEST_LINE = 1 << 16
@@ -14,6 +15,7 @@ class Output:
         self._targets: dict[int, int] = {}
         self._partial: dict[int, bytes] = {}
         self._tail = b""
+        self.on_lines: Callable[[bytes], None] = lambda _: None
 
     def pipe_to(self, target: int) -> int:
         """Returns the end that the rank writes to."""
@@ -63,6 +65,7 @@ class Output:
 
     def _write(self, target: int, data: bytes) -> None:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        self.on_lines(data)
         with contextlib.suppress(OSError):  # a full disk or a closed pipe stops no rank
             while data:
                 try:

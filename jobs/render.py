@@ -119,7 +119,7 @@ def _resources(request: Request, site: Site, time_s: float | None) -> list[str]:
         "gpus-per-node": gpus,
         "cpus-per-task": request.cpus_per_task or sbatch.cpus_per_task,
         "mem": sbatch.memory,
-        "time": _clock(time_s) if time_s else None,
+        "time": wall_clock(time_s) if time_s else None,
         "partition": request.partition or sbatch.partition,
         "account": request.account or sbatch.account,
         "qos": request.qos or sbatch.qos,
@@ -145,7 +145,7 @@ def _site_options(request: Request, site: Site) -> list[str]:
     return options + [f"--srun-arg={arg}" for arg in srun_args] + ["--stagger"] * storage.stagger
 
 
-def _clock(seconds: float) -> str:
+def wall_clock(seconds: float) -> str:
     hours, minutes = divmod(math.ceil(seconds / 60), 60)  # Slurm counts in minutes
     days, hours = divmod(hours, 24)
     return f"{f'{days}-' if days else ''}{hours:02d}:{minutes:02d}:00"

@@ -106,7 +106,7 @@ def call(*argv: str, env: Mapping[str, str] | None = None) -> str:
             errors="replace",
             start_new_session=True,
         )
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):  # the second, if PATH has a closed folder
         raise SlurmError(f"{argv[0]} is not on PATH; is this a Slurm machine?") from None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -19,7 +19,10 @@ _COMMANDS = {
     "report": "Say where a run's time went.",
     "history": "List Slurm attempts and why they ended.",
     "advise": "Recommend a checkpoint interval.",
+    "simulate": "Run the recovery rules on a virtual clock.",
     "checkpoints": "List, verify, export, pin and roll back checkpoints.",
+    "drill": "Prove that a script resumes exactly.",
+    "doctor": "Check this cluster, and draft its site file.",
     "demo": "Show the whole thing on this machine.",
 }
 

@@ -36,6 +36,12 @@ def _folder(ctx: click.Context, param: click.Parameter, value: str) -> Path:
     return Path(value).expanduser().resolve()
 
 
+def _progress(spec: str) -> None:
+    from keepstep.jobs import printout
+
+    printout.parse(spec)
+
+
 run_argument = click.argument("run", callback=_folder)
 
 
@@ -67,6 +73,13 @@ _PASSED_ON = [
         metavar="PHASE=DURATION",
         help="Set a deadline that would be learnt: startup, restore, first_step, step, "
         "checkpoint, exit, node, or a phase of your own. Repeatable.",
+    ),
+    click.Option(
+        ["--progress"],
+        callback=_checked(_progress),
+        metavar="FORMAT|REGEX",
+        help="For a command that does not attach: read its steps from its output, "
+        r"like megatron or 'step (\d+)'.",
     ),
     click.Option(
         ["--max-restarts"],

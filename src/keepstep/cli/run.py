@@ -8,6 +8,7 @@ import click
 
 from keepstep.cli import options
 from keepstep.cli.params import POSITIVE_DURATION
+from keepstep.jobs import keeper
 from keepstep.jobs.launcher import Plan
 from keepstep.jobs.supervise import supervise
 
@@ -53,6 +54,9 @@ def command(**given: Any) -> None:
     """
     checks = {"--scratch": given["scratch"], "--command": given["node_check"]}
     switches = {"KEEPSTEP_ALLOW_CODE_CHANGE": "allow_code_change", "KEEPSTEP_RESHARD": "reshard"}
+    env = {variable: "1" for variable, name in switches.items() if given[name]}
+    if given["progress"]:
+        env[keeper.PROGRESS] = given["progress"]
     plan = Plan(
         run=given["run"],
         command=given["command"],
@@ -68,6 +72,6 @@ def command(**given: Any) -> None:
         resubmit=given["resubmit"],
         extend=given["extend"],
         local=given["local"],
-        env={variable: "1" for variable, name in switches.items() if given[name]},
+        env=env,
     )
     sys.exit(supervise(plan))

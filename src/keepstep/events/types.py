@@ -70,6 +70,8 @@ class Launched(_Event, tag="launched", frozen=True):
 class Joined(_Event, tag="joined", frozen=True):
     """The last rank reached `attach`: start-up ends and the restore begins."""
 
+    printed: bool = False  # it never attached, and what follows was read from its output
+
 
 class Restored(_Event, tag="restored", frozen=True):
     """Every rank holds the state after `step`. With no checkpoint, the run starts afresh."""
@@ -119,7 +121,7 @@ class SaveStarted(_Event, tag="save_started", frozen=True):
 class Committed(_Event, tag="committed", frozen=True):
     step: int
     checkpoint: str
-    size_bytes: int
+    size_bytes: int | None  # unknown for a command's own checkpoint
     lag_s: float  # from the end of the copy to the commit
     write_s: float  # the slowest rank's background write
 

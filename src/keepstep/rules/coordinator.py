@@ -287,7 +287,7 @@ class Coordinator:
         finished = ending.then is Then.FINISH and not generation.training.stopped
         if not finished and ending.then is not Then.FAIL:
             ending = self._explain(ending, generation)
-        actions = generation.training.close_span()
+        actions = generation.close_span()
         if not finished:
             actions += self._interrupt(ending, generation, now_s)
         if not self._allocation.agents and not finished and not ending.planned:
@@ -322,7 +322,7 @@ class Coordinator:
             generation=self.claim.generation,
             cause=ending.cause,
             planned=ending.planned,
-            step=ran.step if ran else None,
+            step=ran.seen_step if ran else None,
             evidence=ending.evidence,
             fault_at=None if ending.planned else ending.fault_at,
             rank=ending.rank,

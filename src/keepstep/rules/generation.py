@@ -14,6 +14,7 @@ from keepstep.rules.ending import Ending, Then, refusal
 from keepstep.rules.facts import Claimed, Stored
 from keepstep.rules.hang import Hangs
 from keepstep.rules.memory import Memory
+from keepstep.rules.printed import Printout
 from keepstep.rules.restore import Restore
 from keepstep.rules.slowness import worth_replacing
 from keepstep.rules.training import Training
@@ -48,6 +49,7 @@ class Generation:
         self._hangs = Hangs(
             self.number, world_size, self._nodes, self.watchdog, self._deadlines, self._laggards
         )
+        self._printout = Printout(self.number, memory, self._deadlines, self.watchdog, now_s)
         self.preloads: dict[str, str] = {}
         self._crashes = Crashes()
         self._restore: Restore | None = None
@@ -71,13 +73,21 @@ class Generation:
         return self.training.tracker.slowest if self.training.tracker else None
 
     @property
+    def seen_step(self) -> int | None:
+        """`step`, or else the last that the command printed."""
+        return self._printout.step if self.step is None else self.step
+
+    @property
     def recoverable_step(self) -> int | None:
         return self._live[-1].step if self._live else None
 
     @property
     def stepped(self) -> bool:
         tracker = self.training.tracker
-        return tracker is not None and tracker.slowest > tracker.start_step
+        return tracker.slowest > tracker.start_step if tracker else self.seen_step is not None
+
+    def close_span(self) -> list[Action]:
+        return self.training.close_span() + self._printout.close_span()
 
     def report(self, report: wire.RankReport, now_s: float) -> list[Action]:
         if not 0 <= report.rank < self._world_size:
@@ -108,7 +118,11 @@ class Generation:
     def tick(self, now_s: float) -> list[Action]:
         if now_s >= self._launcher_end[0]:
             self.end(Ending(Then.RESTART, Cause.CRASH, self._launcher_end[1]), now_s)
-        return [] if self.ending else self._checked(self._hangs.tick(self.step or 0, now_s), now_s)
+        return (
+            []
+            if self.ending
+            else self._checked(self._hangs.tick(self.seen_step or 0, now_s), now_s)
+        )
 
     def straggler_to_replace(self) -> Ending | None:
         if (slow := self.training.slowness.straggler) is None:
@@ -162,6 +176,8 @@ class Generation:
         match report:
             case wire.Progress():
                 return training.progress(report, now_s)
+            case wire.Printed() if not self._nodes:
+                return self._printout.take(report, now_s)
             case wire.Join():
                 return self._join(report, now_s)
             case wire.AskRestore():
@@ -185,7 +201,7 @@ class Generation:
             case wire.LeftLoop():
                 return training.left_loop(report, now_s)
             case wire.Probed():
-                return self._hangs.answer(report, self.step or 0, now_s)
+                return self._hangs.answer(report, self.seen_step or 0, now_s)
             case wire.Refused():
                 ending = refusal(Problem.MISMATCH, report.reason)
                 self.end(replace(ending, rank=report.rank), now_s)
@@ -207,7 +223,7 @@ class Generation:
 
     def _laggards(self, watch: Watch) -> tuple[list[int], str] | None:
         everyone, save = range(self._world_size), self.training.save
-        if watch.phase == "startup":
+        if watch.phase == "startup" and self._nodes:
             return [rank for rank in everyone if rank not in self._nodes], "has not reached attach"
         if watch.phase == "exit":
             return [rank for rank in everyone if rank not in self._crashes.exits], "has not exited"

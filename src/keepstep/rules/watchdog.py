@@ -36,6 +36,10 @@ class Watchdog:
         """Quick steps can be reported late, even by the probe of a stall. The wait began then."""
         self.enter("step", max(at, self._main.since) if self._main else at)
 
+    def renew(self, now_s: float) -> None:
+        if self._main:
+            self.enter(self._main.phase, now_s)
+
     def passed(self, now_s: float) -> None:
         """The present stage took this long, which later deadlines should allow for."""
         if self._main:

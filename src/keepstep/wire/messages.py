@@ -87,6 +87,14 @@ class Progress(FromRank, frozen=True):
     timed_steps: int = 0
 
 
+class Printed(FromRank, frozen=True):
+    """A line of the rank's output, as its keeper read it. `kind` is a key of a log format."""
+
+    kind: str
+    step: int | None = None
+    total: int | None = None
+
+
 class PhaseBegan(FromRank, frozen=True):
     name: str
     deadline_s: float | None
@@ -174,6 +182,7 @@ RankReport = (
     | Verified
     | Ready
     | Progress
+    | Printed
     | PhaseBegan
     | PhaseEnded
     | SaveSoon

@@ -1,0 +1,153 @@
+"""`keepstep drill`: the user's own command, run undisturbed and then under real faults."""
+
+import random
+import shutil
+import signal
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from keepstep.analyze import report, sources
+from keepstep.ckpt import control, tracer
+from keepstep.ckpt.probe import DRILL
+from keepstep.ckpt.tracer import Fault, Script
+from keepstep.drill import verdict
+from keepstep.drill.verdict import Result, Trace, Verdict
+from keepstep.drill.watched import Supervised, Watched
+from keepstep.errors import InputError, RunError
+from keepstep.events.types import Interrupted, Restored
+from keepstep.wire import frames
+
+MIN_STEPS = 20
+_LEAST_DEADLINE_S = 5.0
+
+
+@dataclass(frozen=True)
+class Drill:
+    folder: Path
+    command: Sequence[str]
+    options: Sequence[str]  # for `keepstep run`
+    steps: int
+    seed: int
+    timeout_s: float
+    say: Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Recovery:
+    fault: str
+    step: int | None
+    resumed_from: int | None
+    detect_s: float | None
+    resume_s: float | None
+    catch_up_s: float | None
+
+
+def run(drill: Drill) -> tuple[Verdict, list[Recovery]]:
+    try:
+        drill.say(f"undisturbed run, of up to {drill.steps} steps")
+        calm = _play(drill, "undisturbed", Script(drill.steps), [])
+        steps = _length(calm)
+        script = _plan(steps, len(calm), random.Random(drill.seed))
+        slowest_s = max(record.step_s for record in calm[0] if record.step > 1)
+        options = [f"--interval={script.every}steps", "--max-restarts=3"]
+        options.append(f"--deadline=step={max(_LEAST_DEADLINE_S, 5 * slowest_s):.0f}")
+        drill.say(f"the same {steps} steps, with {len(script.faults)} faults")
+        struck = _play(drill, "disturbed", script, options)
+        if (reached := _length(struck, least=0)) < steps:
+            raise RunError(f"the disturbed run ended after step {reached}, and not {steps}")
+        second = calm
+        if not verdict.is_exact(calm, struck):
+            drill.say(
+                "the states differ; a second undisturbed run will show whether they always do"
+            )
+            second = _play(drill, "undisturbed-2", Script(steps), [])
+    except RunError as error:
+        return Verdict(Result.FAILED, str(error)), []
+    return verdict.judge(calm, second, struck), _recoveries(drill.folder / "disturbed", script)
+
+
+def _length(trace: Trace, least: int = MIN_STEPS) -> int:
+    if not trace:
+        raise RunError("the command never entered `with keepstep.attach(...)`, so it saves nothing")
+    steps = min(max(record.step for record in records) for records in trace.values())
+    if steps < least:
+        raise InputError(f"the command took {steps} steps, and a drill needs at least {least}")
+    return steps
+
+
+def _plan(steps: int, ranks: int, rng: random.Random) -> Script:
+    every = steps // 10
+    every -= every > 2 and every % 2 == 0  # so that resumes seldom fall on an epoch's end
+    kinds = (
+        tracer.KILL,
+        tracer.KILL_RANDOM,
+        tracer.KILL_IN_SAVE,
+        tracer.HANG,
+        tracer.DAMAGE,
+        tracer.PREEMPT,
+    )
+    faults = []
+    for saves, kind in zip((1, 2, 4, 5, 6, 7), kinds, strict=True):
+        past = 0 if kind == tracer.KILL_IN_SAVE else rng.randrange(1, every)
+        faults.append(Fault(kind, saves * every + past, rng.randrange(ranks), rng.random()))
+    return Script(steps, every, tuple(faults))
+
+
+def _play(drill: Drill, name: str, script: Script, options: list[str]) -> Trace:
+    run = drill.folder / name
+    notes = run / "drill"
+    notes.mkdir(parents=True)
+    (notes / "script").write_bytes(msgspec.json.encode(script))
+    # The user's allocation is theirs: a drill never requeues it.
+    options = [
+        *drill.options,
+        "--max-requeues=0",
+        *(options or ["--interval=1d", "--max-restarts=0"]),
+    ]
+    options += ["--no-standby"] * (not script.faults)
+    preempt = bool(script.faults)
+    while True:
+        with Supervised(run, options, drill.command, {DRILL: str(notes)}, drill.timeout_s) as job:
+            if _await_cue(job, notes, preempt=preempt):
+                job.process.send_signal(signal.SIGTERM)
+                job.finish()
+                preempt = False
+                continue
+            if not job.over:
+                control.request(run, control.STOP)
+            if job.finish():
+                tail = "\n".join(job.output().splitlines()[-40:])
+                raise RunError(f"the {name} run failed. Its last output:\n{tail}")
+        shutil.rmtree(run / "checkpoints", ignore_errors=True)
+        return _read(notes)
+
+
+def _await_cue(job: Supervised, notes: Path, *, preempt: bool) -> bool:
+    """True if a rank waits to be preempted. Otherwise the run has taken enough steps, or ended."""
+    cues = [notes / "enough", *[notes / tracer.PREEMPT] * preempt]
+    job.wait("its steps", lambda: job.over or any(map(Path.exists, cues)))
+    return preempt and cues[1].exists()
+
+
+def _read(notes: Path) -> Trace:
+    trace: Trace = defaultdict(list)
+    for path in sorted(notes.glob("*.trace")):  # a record that a kill cut short is left pending
+        trace[int(path.name.partition("-")[0])] += frames.Parser(tracer.RECORDS).feed(
+            path.read_bytes()
+        )
+    return {rank: records for rank, records in trace.items() if records}
+
+
+def _recoveries(run: Path, script: Script) -> list[Recovery]:
+    timeline = sources.gather(sources.Sources([str(run)], ask_sacct=False), lambda _: None)
+    blows = report.make(timeline.runs).total.interruptions
+    watched = Watched(run)
+    ends, starts = watched.events(Interrupted), watched.events(Restored)[1:]
+    return [
+        Recovery(fault.kind, end.step, start.step, blow.detect_s, blow.resume_s, blow.catch_up_s)
+        for fault, end, start, blow in zip(script.faults, ends, starts, blows, strict=False)
+    ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from keepstep.errors import InputError
 from keepstep.units import count, format_duration
 
 SLOW_FACTOR, SLOW_FOR_S = 2.0, 3600.0
@@ -126,3 +127,28 @@ def _census(counts: Mapping[Kind, int], length_s: float) -> str:
     text = f"{count(sum(counts.values()), 'fault')} in {format_duration(length_s)}"
     kinds = ", ".join(f"{_words(kind)} {number:,}" for kind, number in counts.items())
     return f"{text} ({kinds})" if kinds else text
+
+
+def parse_kind(text: str) -> Kind:
+    try:
+        return Kind("_".join(text.lower().replace("-", " ").split()))
+    except ValueError:
+        raise InputError(f"{text[:40]!r} is no kind of fault; use {', '.join(Kind)}") from None
+
+
+def parse_mix(text: str) -> dict[Kind, float]:
+    """`crash=7,hang=3`. The weights need not sum to anything."""
+    mix: dict[Kind, float] = {}
+    for part in text.strip(", ").split(","):
+        name, equals, typed = part.partition("=")
+        kind = parse_kind(name)
+        try:
+            weight = float(typed.strip().removesuffix("%")) if equals else 1.0
+        except ValueError:
+            weight = math.nan
+        if kind in mix or not 0 <= weight <= 1e12:
+            raise InputError(f"{part[:40]!r}: name each kind once, with a weight of 0 or more")
+        mix[kind] = weight
+    if not any(mix.values()):
+        raise InputError("every weight is 0")
+    return mix

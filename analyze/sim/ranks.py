@@ -61,6 +61,10 @@ class Ranks:
         return self._stage == _STEPPING
 
     @property
+    def are_exiting(self) -> bool:
+        return self._stage == _EXITING
+
+    @property
     def have_stepped(self) -> bool:
         return self.step > self._first_step
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
 from keepstep.analyze.sim.faults import Kind, Trace
 from keepstep.config.policy import Interval, Policy
-from keepstep.rules.interval import Costs
+from keepstep.rules.interval import Costs, best_interval_s
 
+COLLECTIVE_TIMEOUT_S = 600.0  # PyTorch's default for NCCL
 _UNLIMITED = 2**62
 _MOST_RANKS = 16
 
@@ -70,6 +71,26 @@ class Scenario:
         """None if it is automatic."""
         return self.interval.steps * self.step_s if self.interval.steps else self.interval.seconds
 
+    def saving_every(self, interval_s: float) -> "Scenario":
+        """To the nearest whole step."""
+        steps = max(round(interval_s / self.step_s), 1)
+        return replace(self, interval=Interval(steps * self.step_s))
+
+    def at_best(self) -> "Scenario":
+        return self.saving_every(best_interval_s(self.costs))
+
+    def as_plain(self) -> "Scenario":
+        """The same job and storage under Slurm alone: saves block until they are written."""
+        plain = replace(
+            self,
+            plain=True,
+            blocking_s=self.blocking_s + self.lag_s,
+            lag_s=0.0,
+            spares=0,
+            timeout_s=self.timeout_s or COLLECTIVE_TIMEOUT_S,
+        )
+        return plain if plain.interval_s else plain.at_best()
+
     @cached_property
     def ranks(self) -> int:
         """How many stand for all, one to a node: as few as let the rules tell them apart."""
@@ -90,6 +111,11 @@ class Scenario:
             max_requeues=_UNLIMITED,
             node_mtbf_s=(self.prior_s or self.trace.mtbf_s) * self.ranks,
         )
+
+    @property
+    def is_periodic(self) -> bool:
+        """Between faults, each cycle from one commit to the next is like the last."""
+        return bool(self.interval_s) and not (self.limit_s or self.drift)
 
     @property
     def is_simple(self) -> bool:

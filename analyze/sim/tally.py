@@ -1,4 +1,4 @@
-"""Where one simulated run's time went. It is kept apart from the event log, so each checks the other."""
+"""Where one simulated run's time went. It owes nothing to the ledger, so each checks the other."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -31,6 +31,7 @@ class Tally:
     faults: int = 0
     interruptions: Counter[str] = field(default_factory=Counter)  # by cause
     requeues: int = 0
+    spare_s: float = 0.0  # node-seconds
     hangs: int = 0
     detected_s: list[float] = field(default_factory=list)  # for each hang that was
     interval_s: float | None = None  # the last in force

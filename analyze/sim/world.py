@@ -60,9 +60,7 @@ class World:
         self._repace_at = self._timeout_at = _NEVER
         self._hung_at: float | None = None
         self._end: actions.End | None = None
-        self._folds = not (
-            listen or self._every_step or scenario.limit_s or scenario.drift
-        ) and bool(scenario.interval_s)
+        self._folds = scenario.is_periodic and not (listen or self._every_step)
         # Then the first and last steps of a generation decide nothing, and go unreported.
         self._terse = self._folds and scenario.is_simple
         self._cycle_steps = 0
@@ -85,7 +83,9 @@ class World:
     def run(self) -> Tally:
         tally, memory, spares = self._tally, Memory(attached=True), self._scenario.spares or 0
         while True:
+            began_s = self._now + self._folded_s
             end = self._allocation(memory, spares)
+            tally.spare_s += spares * (self._now + self._folded_s - began_s)
             if self._starts > HOPELESS:
                 return self._close(Ending.NEVER, f"{HOPELESS:,} starts in a row saved nothing")
             if end.outcome is Outcome.FINISHED:
@@ -263,12 +263,16 @@ class World:
             active = self._coordinator.pool.active
             node = active[self._slowdowns % len(active)]
             self._slowdowns += 1
-            self._slow.append((node, fault.factor, self._now + fault.duration_s))
+            until = self._now + fault.duration_s
+            kept = [s for s in self._slow if s[0] != node or s[1] > fault.factor or s[2] > until]
+            self._slow = [*kept, (node, fault.factor, until)]
             self._repace()
         elif kind is Kind.NODE_FAILURE and scenario.spares is not None:
             self._kill_node()
         elif ranks is None or (ranks.stuck and kind is not Kind.NODE_FAILURE):
             pass  # what does not run cannot crash or hang
+        elif kind is Kind.HANG and ranks.are_exiting:
+            pass  # the user's own affair, with no deadline
         elif kind is Kind.HANG:
             self._tally.hangs += 1
             self._hung_at = self._now

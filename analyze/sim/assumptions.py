@@ -1,0 +1,101 @@
+"""A scenario in words: every figure that a simulated result rests on."""
+
+from keepstep.analyze.sim.faults import Kind, Listed
+from keepstep.analyze.sim.scenario import Refill, Scenario
+from keepstep.units import count
+from keepstep.units import format_duration as duration
+
+MODEL = (
+    "Simulated, not measured. The live recovery rules make every decision, but a few model ranks "
+    "stand for all, and one report covers many steps. Faults strike during saves and restarts too."
+)
+
+
+def of(scenario: Scenario) -> dict[str, str]:
+    found = {
+        "faults": str(scenario.trace),
+        "nodes": scenario.nodes and f"{scenario.nodes:,}",
+        "length": _length(scenario),
+        "step": _step(scenario),
+        "interval": _interval(scenario),
+        "save": f"blocks for {duration(scenario.blocking_s)}, "
+        + (f"and commits {duration(scenario.lag_s)} later" if scenario.lag_s else "with no lag"),
+        "restart": _restart(scenario),
+        "detection": _detection(scenario),
+        "spares": _spares(scenario),
+        "requeue": _requeue(scenario),
+    }
+    return {name: text for name, text in found.items() if text}
+
+
+def _length(scenario: Scenario) -> str:
+    work_s, wall_s, trace = scenario.work_s, scenario.duration_s, scenario.trace
+    ends = [f"{duration(work_s)} of work"] if work_s else []
+    ends += [f"{duration(wall_s)} of wall time; what is unsaved by then is lost"] if wall_s else []
+    outlasts = isinstance(trace, Listed) and (wall_s or float("inf")) > trace.length_s
+    return ", or at most ".join(ends) + "; nothing fails after the trace ends" * outlasts
+
+
+def _step(scenario: Scenario) -> str:
+    text = f"{duration(scenario.step_s)} at best"
+    if scenario.pace != 1:
+        text += f", and {scenario.pace - 1:.1%} longer on average"
+    if scenario.drift:
+        text += f", and up to {scenario.drift:.1%} longer in the course of a day"
+    return text
+
+
+def _interval(scenario: Scenario) -> str:
+    if steps := scenario.interval.steps:
+        return count(steps, "step")
+    if scenario.interval_s:
+        return duration(scenario.interval_s)
+    if scenario.prior_s is None:
+        return "auto, with the true MTBF as its prior (--nodes gives it the site's)"
+    return f"auto, from a prior MTBF of {duration(scenario.prior_s)}"
+
+
+def _restart(scenario: Scenario) -> str:
+    if scenario.start_s is None:
+        text = f"{duration(scenario.restart_s)}; the first start is free"
+    elif scenario.plain:
+        text = f"{duration(scenario.start_s)}, always cold"
+    else:
+        text = f"{duration(scenario.restart_s)} from a standby, {duration(scenario.start_s)} cold"
+    if scenario.max_restarts is not None:
+        text += f"; at most {scenario.max_restarts:,} in a row"
+    return text + (f"; the exit takes {duration(scenario.exit_s)}" if scenario.exit_s else "")
+
+
+def _detection(scenario: Scenario) -> str:
+    timeout = (
+        [f"a collective timeout of {duration(scenario.timeout_s)}"] if scenario.timeout_s else []
+    )
+    ways = ["a crash at once"]
+    if Kind.NODE_FAILURE in scenario.kinds and scenario.spares is not None:
+        ways.append(f"a lost node by {timeout[0] if scenario.plain else 'its silence'}")
+    if Kind.HANG in scenario.kinds:
+        deadlines = scenario.policy.deadlines_s.items()
+        by = [f"a {p} deadline of {duration(s)}" for p, s in deadlines if p != "node"]
+        by += ["learnt deadlines"] * scenario.policy.watchdog + timeout
+        ways.append(f"a hang by {' or '.join(by)}" if by else "a hang never")
+    return "; ".join(ways)
+
+
+def _spares(scenario: Scenario) -> str:
+    if scenario.spares is None:
+        return "no limit: a lost node counts as a crash" * (Kind.NODE_FAILURE in scenario.kinds)
+    then = {
+        Refill.REQUEUE: "requeues and gets new nodes",
+        Refill.REPAIR: f"requeues and waits for repairs, which take {duration(scenario.repair_s)}",
+        Refill.BUDGET: f"requeues and draws on {count(scenario.budget, 'more node')}, then stops",
+        Refill.STOP: "stops",
+    }[scenario.refill]
+    return f"{scenario.spares:,}; with none left, a job that loses a node {then}"
+
+
+def _requeue(scenario: Scenario) -> str:
+    if scenario.spares is None and not scenario.limit_s:
+        return ""
+    limit = f"; the time limit is {duration(scenario.limit_s)}" if scenario.limit_s else ""
+    return f"waits {duration(scenario.queue_s)} in the queue{limit}"

@@ -1,0 +1,130 @@
+"""Faults and costs that really happened: from sacct, or from a run's event log."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from keepstep.analyze import eventlog, exposure, ledger, sacct
+from keepstep.analyze.advise import failures
+from keepstep.analyze.sim.faults import Fault, Kind, Listed
+from keepstep.analyze.timeline import Generation, Part, Run, Status, Timeline
+from keepstep.config.policy import Interval
+from keepstep.errors import InputError
+from keepstep.events import log
+from keepstep.events.types import Cause, IntervalSet
+
+_KINDS: dict[str, Kind] = {
+    Cause.HANG: Kind.HANG,
+    Cause.NODE_FAILURE: Kind.NODE_FAILURE,
+    Cause.HARDWARE: Kind.NODE_FAILURE,
+}
+
+
+def of_sacct(
+    name: str, chunks: Iterable[bytes], nodes: int | None, warn: Callable[[str], None]
+) -> tuple[Listed, int | None]:
+    """The failures that the advisor counts, on the time that a job of `nodes` would have run."""
+    attempts = sacct.parse([(name, chunks)], warn).attempts
+    timed = exposure.table(Timeline([], attempts)).drop_nulls("seconds")
+    if not timed["seconds"].sum():
+        raise InputError(f"{name}: shows no running time")
+    sizes = timed.filter(timed["nodes"] > 0).group_by("nodes").sum().rows(named=True)
+    usual = max(sizes, key=lambda size: size["nodes"] * size["seconds"])["nodes"] if sizes else None
+    size = nodes or usual or 1
+    spells = failures.spells(timed, failures.is_counted((), ()), usual or size)
+    times_s = spells.node_s_until(spells.end[spells.failed]) / size
+    causes = timed["cause"].filter(spells.failed)
+    pairs = zip(times_s.tolist(), causes, strict=True)
+    faults = sorted(Fault(at_s, _KINDS.get(cause, Kind.CRASH)) for at_s, cause in pairs)
+    length_s = float(spells.seconds @ spells.nodes) / size
+    return Listed(faults, length_s, name), nodes or (round(usual) if usual else None)
+
+
+def of_run(folder: str, warn: Callable[[str], None]) -> dict[str, Any]:
+    """The settings that repeat the run. Costs are means, since it is their sum that counts."""
+    if not Path(folder).is_dir():
+        raise InputError(f"{folder}: is not a run's folder; a file of faults goes with --trace")
+    run = eventlog.read(folder, warn)
+    books = ledger.draw_up(run)
+    useful_s, first = books.seconds[Part.USEFUL], run.allocations[0]
+    if not (useful_s and books.ideal_step_s and books.wall_s and books.steps.retained):
+        raise InputError(f"{folder}: has kept no steps yet, so its costs are unknown")
+    assert first.start is not None
+    pace = 1 + (books.seconds[Part.SLOWDOWN] or 0.0) / useful_s
+    step_s = books.ideal_step_s * pace
+    faults = sorted(_faults(run, first.start, step_s))
+    starts, restarts = _starts(run, step_s)
+    gaps = [b.start - a.end for a, b in pairwise(run.allocations) if a.end and b.start]
+    settings = {
+        "trace": Listed(faults, books.wall_s, folder),
+        "work": Interval(steps=books.steps.retained),
+        "step_s": books.ideal_step_s,
+        "pace": pace,
+        "blocking_s": books.checkpoints.blocking_s,
+        "lag_s": books.checkpoints.lag_s,
+        "start_s": _mean(starts),
+        "restart_s": _mean(restarts or starts),
+        "queue_s": _mean(gaps),
+        "exit_s": _exit_s(run),
+        "nodes": first.nodes and first.nodes - first.spares,
+        "spares": first.spares,
+        "limit_s": first.time_limit_s,
+        "interval": _interval(Path(folder)),
+        "measured_goodput": books.goodput,
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _faults(run: Run, origin: float, step_s: float) -> Iterator[Fault]:
+    for generation in run.generations():
+        spans = [span for span in generation.spans if span.straggler_s > 0]
+        if spans:  # as one spell; and one that a spare ended might have lasted
+            steps_s = sum(span.steps for span in spans) * step_s
+            factor = 1 + sum(span.straggler_s for span in spans) / steps_s
+            yield Fault(
+                spans[0].since - origin, Kind.SLOWDOWN, factor, spans[-1].at - spans[0].since
+            )
+        blow = generation.interruption
+        if blow and not blow.planned and (at := blow.fault_at or blow.at) is not None:
+            yield Fault(max(at - origin, 0.0), _KINDS.get(blow.cause, Kind.CRASH))
+
+
+def _starts(run: Run, step_s: float) -> tuple[list[float], list[float]]:
+    """Until steps run at their pace: from each allocation's start, and from each fault within."""
+    starts: list[float] = []
+    restarts: list[float] = []
+    for allocation in run.allocations:
+        before: Generation | None = None
+        for generation in allocation.generations:
+            since = allocation.start if before is None else _noticed_at(before)
+            if generation.spans and since is not None:
+                back_at = generation.spans[0].at - generation.spans[0].steps * step_s
+                (restarts if before else starts).append(back_at - since)
+            before = generation
+    return starts, restarts
+
+
+def _noticed_at(generation: Generation) -> float | None:
+    """The simulated rules notice a crash at once, and take their own time over the rest."""
+    blow = generation.interruption
+    is_crash = blow and not blow.planned and blow.cause not in _KINDS
+    return (blow.fault_at if blow and is_crash else None) or generation.ended_at
+
+
+def _exit_s(run: Run) -> float | None:
+    end, last = run.allocations[-1].end, [*run.generations()][-1]
+    if run.status is not Status.FINISHED or not (end and last.saves):
+        return None
+    return max(end - (last.saves[-1].committed_at or end), 0.0)
+
+
+def _interval(folder: Path) -> Interval | None:
+    chosen = [e for e in log.read(folder, lambda _: None) if isinstance(e, IntervalSet)]
+    last = next((event for event in reversed(chosen) if event.reason == "as set"), None)
+    return Interval(last.interval_s, last.interval_steps) if last else None
+
+
+def _mean(values: list[float]) -> float | None:
+    return max(statistics.fmean(values), 0.0) if values else None

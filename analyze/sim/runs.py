@@ -1,0 +1,189 @@
+"""Many runs of one scenario, and their means. What could not end in good time is refused first."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from keepstep.analyze.sim.faults import Drawn, Kind, Listed
+from keepstep.analyze.sim.scenario import Scenario
+from keepstep.analyze.sim.tally import FRACTIONS, Ending, Tally
+from keepstep.analyze.sim.world import World
+from keepstep.errors import InputError
+from keepstep.events.types import Event
+from keepstep.rules import interval
+from keepstep.units import format_duration
+
+MOST_EVENTS = 10_000_000  # faults and saves, over all the runs: about half an hour
+_MOST_STEPS = 1e13  # beyond it, the clock cannot tell one step from the next
+_HOPELESS = 1e-3  # the chance that a start reaches its first commit
+_WINDOW = 2  # times the work, where a hang may never end
+
+
+class NeverFinishesError(InputError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"this job could never finish: {reason}")
+
+
+@dataclass(frozen=True)
+class Summary:
+    scenario: Scenario
+    tallies: Sequence[Tally]
+
+    def mean(self, of: Callable[[Tally], float]) -> float:
+        return statistics.fmean(map(of, self.tallies))
+
+    @property
+    def goodput(self) -> float:
+        return self.mean(lambda tally: tally.goodput)
+
+    @property
+    def goodput_error(self) -> float | None:
+        """The standard error of the mean."""
+        found = [tally.goodput for tally in self.tallies]
+        return statistics.stdev(found) / math.sqrt(len(found)) if len(found) > 1 else None
+
+    @property
+    def fractions(self) -> dict[str, float]:
+        tallies = [(tally.seconds, tally.wall_s) for tally in self.tallies]
+        return {p: statistics.fmean(s[p] / wall_s for s, wall_s in tallies) for p in FRACTIONS}
+
+    @property
+    def allocated_goodput(self) -> float | None:
+        """Of the node-seconds held, spares included."""
+        if (nodes := self.scenario.nodes) is None and self.scenario.spares:
+            return None
+
+        def of(tally: Tally) -> float:
+            held_s = tally.wall_s - tally.seconds["requeue"] - tally.seconds["stopped"]
+            held_s += tally.spare_s / (nodes or 1)
+            return tally.seconds["useful"] / held_s if held_s else 0.0
+
+        return self.mean(of)
+
+    @property
+    def formula_goodput(self) -> float | None:
+        """Only where the formula's assumptions hold."""
+        scenario = self.scenario
+        costs, trace = scenario.costs, scenario.trace
+        extras = scenario.drift or scenario.limit_s or scenario.plain or scenario.pace != 1
+        if extras or scenario.kinds != {Kind.CRASH} or scenario.start_s is not None:
+            return None
+        if not isinstance(trace, Drawn) or trace.shape != 1 or scenario.interval_s is None:
+            return None
+        return interval.goodput(max(scenario.interval_s, costs.lag_s, scenario.step_s), costs)
+
+    @property
+    def interval_s(self) -> float | None:
+        """As set, or the median of those that the runs had come to."""
+        found = [tally.interval_s for tally in self.tallies if tally.interval_s]
+        return self.scenario.interval_s or (statistics.median(found) if found else None)
+
+    @property
+    def endings(self) -> Counter[Ending]:
+        return Counter(tally.ending for tally in self.tallies)
+
+    @property
+    def hangs(self) -> int:
+        return sum(tally.hangs for tally in self.tallies)
+
+    @property
+    def detected_s(self) -> list[float]:
+        return [seconds for tally in self.tallies for seconds in tally.detected_s]
+
+
+def simulate(
+    scenario: Scenario, runs: int = 1, seed: int = 0, listen: Callable[[Event], None] | None = None
+) -> Summary:
+    """`listen` hears the events of the first run. A listed trace needs only one."""
+    runs = 1 if isinstance(scenario.trace, Listed) else runs
+    scenario = _bounded(scenario)
+    _refuse_the_hopeless(scenario)
+    _refuse_the_endless(scenario, runs, heard=listen is not None)
+    tallies = []
+    for run in range(runs):
+        tally = World(scenario, run_seed(seed, run), None if run else listen).run()
+        if tally.ending is Ending.NEVER:
+            raise NeverFinishesError(tally.reason)
+        if not tally.wall_s:
+            raise NeverFinishesError(f"it ends as it starts, since {tally.reason}")
+        tallies.append(tally)
+    return Summary(scenario, tallies)
+
+
+def run_seed(seed: int, run: int) -> str:
+    return f"{seed} {run}"
+
+
+def _bounded(scenario: Scenario) -> Scenario:
+    is_blind = Kind.HANG in scenario.kinds and not (scenario.policy.watchdog or scenario.timeout_s)
+    if is_blind and scenario.duration_s is None:
+        return replace(scenario, duration_s=_WINDOW * scenario.steps * scenario.step_s)
+    return scenario
+
+
+def _first_commit_s(scenario: Scenario) -> float:
+    """From a fault, with an automatic interval taken as the best."""
+    costs = scenario.costs
+    interval_s = max(scenario.interval_s or interval.best_interval_s(costs), scenario.step_s)
+    compute_s = min(interval_s, scenario.work_s or math.inf) * scenario.pace
+    return costs.restart_s + compute_s + costs.blocking_s + costs.lag_s
+
+
+def _chance(scenario: Scenario) -> float:
+    """That the next interruption comes after the first commit."""
+    trace, share, shape = scenario.trace, 1.0, 1.0
+    if isinstance(trace, Listed):
+        return 1.0
+    if isinstance(trace, Drawn):
+        share, shape = 1 - trace.mix.get(Kind.SLOWDOWN, 0) / sum(trace.mix.values()), trace.shape
+    age = _first_commit_s(scenario) * share * math.gamma(1 + 1 / shape) / trace.mtbf_s
+    return math.exp(-(age**shape))
+
+
+def _refuse_the_hopeless(scenario: Scenario) -> None:
+    start_s = scenario.restart_s if scenario.start_s is None else scenario.start_s
+    least_s = start_s + scenario.step_s + scenario.blocking_s + scenario.lag_s
+    if scenario.limit_s and least_s >= scenario.limit_s:
+        raise NeverFinishesError(
+            f"a start, a step, a save and its commit take {format_duration(least_s)}, "
+            f"and the time limit is {format_duration(scenario.limit_s)}"
+        )
+    if _chance(scenario) < _HOPELESS:
+        raise NeverFinishesError(
+            f"it needs {format_duration(_first_commit_s(scenario))} without a fault to restart, "
+            f"compute and commit, and faults come every {format_duration(scenario.trace.mtbf_s)}. "
+            "Shorten the interval, the save or the restart"
+        )
+
+
+def _refuse_the_endless(scenario: Scenario, runs: int, *, heard: bool) -> None:
+    """By a rough count, which errs high."""
+    trace, costs = scenario.trace, scenario.costs
+    best_s = interval.best_interval_s(costs)
+    interval_s = max(scenario.interval_s or best_s, scenario.step_s, costs.lag_s)
+    cycle_s = interval_s + costs.blocking_s
+    wall_s = (scenario.work_s or math.inf) * cycle_s / interval_s / _chance(scenario)
+    if isinstance(trace, Drawn) and Kind.SLOWDOWN in trace.kinds:
+        wall_s *= 1 + (trace.factor - 1) * min(trace.duration_s / trace.mtbf_s, 1)
+    faults = min(wall_s, scenario.duration_s or math.inf) / trace.mtbf_s
+    faults = len(trace.listed) if isinstance(trace, Listed) else faults
+    requeues = wall_s / (scenario.limit_s or math.inf) if scenario.work_s else 0.0
+    if scenario.spares is not None or scenario.limit_s or scenario.plain:
+        wall_s += (faults + requeues) * (scenario.queue_s + scenario.repair_s)
+    wall_s = min(wall_s, scenario.duration_s or math.inf)
+    if wall_s / scenario.step_s > _MOST_STEPS:
+        raise InputError(
+            f"{format_duration(wall_s)} hold more than {_MOST_STEPS:g} steps of "
+            f"{format_duration(scenario.step_s)}; give a longer --step-time, or less --work"
+        )
+    unfolded = runs if not scenario.is_periodic else int(heard)
+    events = runs * (faults if isinstance(trace, Listed) else wall_s / trace.mtbf_s)
+    events += unfolded * wall_s / cycle_s
+    events += runs * wall_s * (1 / (scenario.limit_s or math.inf) + bool(scenario.drift) / 3600)
+    if events > MOST_EVENTS:
+        raise InputError(
+            f"that is about {events:.2g} faults and saves to simulate, and the limit is "
+            f"{MOST_EVENTS:,}; lower --runs, --work or --duration"
+        )

@@ -1,0 +1,165 @@
+"""From what the user gave to a scenario: defaults, the preset, and every contradiction."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from keepstep.analyze.sim import faults
+from keepstep.analyze.sim.faults import Drawn, Kind, Listed, Trace
+from keepstep.analyze.sim.scenario import Refill, Scenario
+from keepstep.config.policy import DEFAULT_NODE_MTBF_S, Interval
+from keepstep.errors import InputError
+from keepstep.rules.interval import Costs, best_interval_s
+
+Settings = Mapping[str, Any]  # by the fields of `Scenario`, and the names below
+BEST = "best"
+SHORTEST_S, LONGEST_S = 1e-6, 1e12
+RATES = ("trace", "mtbf_s", "node_mtbf_s", "nodes")  # any one of them gives a failure rate
+
+# Only the faults, the size and the drift are published. Every cost is an assumption.
+PRESETS: dict[str, Settings] = {
+    "llama3": {
+        "trace": faults.LLAMA3,
+        "nodes": 2048,
+        "drift": 0.015,
+        "step_s": 6.0,
+        "blocking_s": 5.0,
+        "lag_s": 60.0,
+        "restart_s": 120.0,
+        "start_s": 300.0,
+        "queue_s": 600.0,
+        "timeout_s": 600.0,
+        "spares": 8,
+    }
+}
+FLAGS = {
+    "mtbf_s": "--mtbf",
+    "node_mtbf_s": "--node-mtbf",
+    "shape": "--weibull",
+    "mix": "--mix",
+    "slow_factor": "--slow-factor",
+    "slow_for_s": "--slow-for",
+    "blocking_s": "--cost",
+    "lag_s": "--lag",
+    "restart_s": "--restart",
+    "start_s": "--cold-start",
+    "step_s": "--step-time",
+    "duration_s": "--duration",
+    "repair_s": "--repair",
+    "budget": "--budget",
+    "queue_s": "--queue-wait",
+    "limit_s": "--time-limit",
+    "timeout_s": "--collective-timeout",
+    "spares": "--spares",
+    "deadlines_s": "--deadline",
+    "watchdog": "--no-watchdog",
+}
+_USUAL_STEP_S = 2.0
+_INTERVALS = 500  # in the default work
+
+
+def scenario(given: Settings, beneath: Settings | None = None) -> Scenario:
+    """`beneath` holds what a run, a preset or an experiment supplies, which `given` overrides."""
+    _check(given)
+    known = {**(beneath or {}), **given}
+    if "mtbf_s" in given:
+        known.pop("trace", None)
+    known |= _refill(known)
+    known["trace"] = trace = _trace(known, given)
+    if "blocking_s" not in known:
+        raise InputError("the cost is missing; give --cost, the time for which one save blocks")
+    if "nodes" in known:
+        known["prior_s"] = known.get("node_mtbf_s", DEFAULT_NODE_MTBF_S) / known["nodes"]
+    interval = known.pop("interval", Interval())
+    if isinstance(interval, Interval) and interval.steps and "step_s" not in known:
+        raise InputError("--interval in steps needs --step-time")
+    best_s = best_interval_s(Costs(trace.mtbf_s, known["blocking_s"], known.get("lag_s", 0.0)))
+    interval_s = getattr(interval, "seconds", None) or best_s
+    work: Interval | None = known.get("work")
+    if "duration_s" in given and "work" not in given:
+        work = None
+    if work and "duration_s" not in given:
+        known.pop("duration_s", None)
+    if work and work.steps and "step_s" not in known:
+        raise InputError("--work in steps needs --step-time")
+    known.setdefault("step_s", _step_s(min(interval_s, (work and work.seconds) or math.inf)))
+    if work:
+        known["work_s"] = work.seconds or (work.steps or 0) * known["step_s"]
+    elif isinstance(trace, Drawn) and "duration_s" not in known:
+        known["work_s"] = float(f"{_INTERVALS * max(interval_s, best_s, known['step_s']):.2g}")
+    elif not isinstance(trace, Drawn):
+        known.setdefault("duration_s", trace.length_s)
+    names = {field.name for field in fields(Scenario)} - {"plain"}
+    made = Scenario(**{name: value for name, value in known.items() if name in names})
+    made = made if interval == BEST else replace(made, interval=interval)
+    if given.get("plain"):
+        return made.as_plain()
+    return made.at_best() if interval == BEST else made
+
+
+def _check(given: Settings) -> None:
+    spans = {FLAGS.get(name, name): s for name, s in given.items() if isinstance(s, float)}
+    for name in ("interval", "work"):
+        if isinstance(span := given.get(name), Interval):
+            spans[f"--{name}"] = span.seconds or span.steps or 0
+    for flag, value in spans.items():
+        if flag.startswith("--") and value and not SHORTEST_S <= value <= LONGEST_S:
+            raise InputError(
+                f"{flag} is {value:g}, and must be from {SHORTEST_S:g} to {LONGEST_S:g}"
+            )
+    if given.get("work") == Interval():
+        raise InputError("--work takes a duration or a number of steps, not 'auto'")
+    if "node_mtbf_s" in given and "mtbf_s" in given and "nodes" not in given:
+        raise InputError("beside --mtbf, --node-mtbf is the site's prior, and needs --nodes")
+    if "mtbf_s" in given and "trace" in given:
+        raise InputError("--mtbf and --trace both say when faults come; give only one")
+    if given.get("plain"):
+        for name in ("spares", "deadlines_s", "watchdog"):
+            if name in given:
+                raise InputError(f"a --plain job has no supervisor, so {FLAGS[name]} cannot apply")
+
+
+def _refill(known: Settings) -> Settings:
+    needs = {Refill.REPAIR: "repair_s", Refill.BUDGET: "budget"}
+    implied = [refill for refill, name in needs.items() if name in known]
+    if not (implied or "refill" in known):
+        return {}
+    refill = Refill(known["refill"]) if "refill" in known else implied[0]
+    if other := next((found for found in implied if found is not refill), None):
+        raise InputError(f"{FLAGS[needs[other]]} contradicts --refill {refill}; choose one way")
+    if refill in needs and not implied:
+        raise InputError(f"--refill {refill} needs {FLAGS[needs[refill]]}")
+    return {"refill": refill, "spares": known.get("spares", 0)}
+
+
+def _trace(known: Settings, given: Settings) -> Trace:
+    drawn = [name for name in ("shape", "mix", "slow_factor", "slow_for_s") if name in given]
+    if (trace := known.get("trace")) is not None:
+        if drawn:
+            raise InputError(
+                f"{FLAGS[drawn[0]]} shapes faults that are drawn from --mtbf, "
+                "and those of a trace, a run or a preset are fixed"
+            )
+        assert isinstance(trace, Listed | faults.Counted)
+        return trace
+    if "mtbf_s" not in known and "nodes" not in known:
+        raise InputError("the failure rate is missing; give --mtbf, --nodes, --trace or --preset")
+    mtbf_s = known.get("mtbf_s") or known.get("node_mtbf_s", DEFAULT_NODE_MTBF_S) / known["nodes"]
+    # Spares are of use only against the loss of a node.
+    mix = known.get("mix") or {Kind.NODE_FAILURE if "spares" in known else Kind.CRASH: 1.0}
+    if not mix.get(Kind.SLOWDOWN) and (unused := {"slow_factor", "slow_for_s"} & set(drawn)):
+        raise InputError(f"{FLAGS[min(unused)]} needs slowdowns in --mix")
+    return Drawn(
+        mtbf_s,
+        known.get("shape", 1.0),
+        mix,
+        known.get("slow_factor", faults.SLOW_FACTOR),
+        known.get("slow_for_s", faults.SLOW_FOR_S),
+    )
+
+
+def _step_s(interval_s: float) -> float:
+    """Short beside the interval, and a whole share of it, so that it hardly matters."""
+    steps = math.ceil(interval_s / _USUAL_STEP_S)
+    return interval_s / (steps if steps >= 100 else 1024)

@@ -1,0 +1,211 @@
+"""What both frameworks share: a run that spans their loop, and a way back into that loop.
+
+A step ends just before the next one fetches, or after its epoch's end. By then its logging,
+evaluation and callbacks are over, so a checkpoint holds all of their effects or none.
+"""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from keepstep.ckpt.frameworks.place import Place
+from keepstep.ckpt.narration import warn
+from keepstep.ckpt.rebuild import Rebuild
+from keepstep.ckpt.run import Run, attach
+from keepstep.ckpt.session import refusing_bad_arguments
+from keepstep.ckpt.stateful import Carry, Opaque
+from keepstep.ckpt.tree import Capture, State
+from keepstep.ckpt.world import supervisor_run
+from keepstep.errors import InputError, MismatchError
+
+
+def refusing() -> contextlib.AbstractContextManager[None]:
+    """An `InputError` within ends the run, where another error would restart it."""
+    return refusing_bad_arguments(supervised=supervisor_run() is not None)
+
+
+def cannot_resume(what: str, advice: str) -> InputError:
+    return InputError(f"keepstep cannot resume {what}. {advice}")
+
+
+def check_call(options: Mapping[str, Any], callbacks: Iterable[object], ours: type) -> None:
+    if any(isinstance(callback, ours) for callback in callbacks):
+        raise InputError("this trainer has been attached already")
+    known = inspect.signature(attach).parameters
+    if unknown := sorted(options.keys() - known.keys()):
+        raise InputError(f"attach has no option {unknown[0]!r}; it has {', '.join(known)}")
+    if options.get("directory") is None and supervisor_run() is None:
+        attach()  # raises, saying what to pass
+
+
+def check_world(size: int, advice: str) -> None:
+    if supervisor_run() and size != (started := int(os.environ["KEEPSTEP_SIZE"])):
+        raise InputError(
+            f"keepstep started {started} ranks, but the trainer is set up for {size}. {advice}"
+        )
+
+
+def has_own_hook(objects: Iterable[Any], hooks: Iterable[str], library: str) -> bool:
+    """Whether any of them defines one of these outside the framework."""
+    found = (getattr(each, hook, None) for each in objects for hook in hooks)
+    homes = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in found if hook}
+    return bool(homes - {library})
+
+
+class LoopState(Opaque):
+    """A framework's own counters and callbacks, as one entry of the state."""
+
+    label = "a trainer"
+
+    def __init__(self) -> None:
+        self.value = self
+        self.restored: dict[str, Any] | None = None  # until the loop is back where it was
+
+    def capture(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def apply(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def state(self) -> Any:
+        return self.restored or self.capture()
+
+    def load(self, state: Any, extra: Any) -> None:
+        self.restored = state
+        self.apply(state)
+
+    def carry(self, part: str) -> Carry:
+        return Carry.ALWAYS
+
+    def resharded(self) -> None:
+        raise MismatchError(
+            "a trainer cannot resume with another number of ranks, since its epochs would have "
+            "another length. Use `keepstep checkpoints export` and start a new run from the weights"
+        )
+
+    def check_epoch(self, shape: dict[str, Any]) -> None:
+        """A place within an epoch means nothing in an epoch that is cut up otherwise."""
+        assert self.restored is not None
+        for name, then in self.restored["shape"].items():
+            if shape[name] != then:
+                raise InputError(
+                    f"the checkpoint was saved in mid-epoch, with {name} = {then}. "
+                    f"That is {shape[name]} now, so its place in the data cannot be found"
+                )
+
+
+class Attachment:
+    """One call of `train` or `fit`."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = dict(options)
+        self._stack = contextlib.ExitStack()
+        self.run: Run | None = None
+        self.place = Place()
+        self.stepped = self.save_wanted = False
+        self._put_back: Callable[[], None] | None = None
+        self._checked = False
+
+    def __enter__(self) -> "Attachment":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.run = None
+        self._stack.__exit__(*error)
+
+    @property
+    def resuming(self) -> bool:
+        return self._put_back is not None
+
+    def enter(self, entries: dict[str, Any], loop: LoopState, *, own_hooks: bool) -> None:
+        """Restores the state, if there is a checkpoint."""
+        self._loop = loop
+        entries = {**entries, "trainer": loop, "data": Opaque(self.place)}
+        given, replicated = (self._options.get(name) or {} for name in ("state", "replicated"))
+        with refusing():
+            if taken := sorted(entries.keys() & {*given, *replicated}):
+                raise InputError(f"{taken[0]!r} is the trainer's entry; give yours another name")
+        state = {**entries, **given}
+        self.run = self._stack.enter_context(attach(**{**self._options, "state": state}))
+        if self.run.resumed_from is not None:
+            self._put_back = _remember(State(state, replicated), copy=own_hooks)
+
+    def pass_over(self, checkpoint: object, argument: str) -> None:
+        """The framework's own checkpoints are not verified, and may be half written."""
+        assert self.run is not None
+        if not checkpoint:
+            return
+        with refusing():
+            if self.run.resumed_from is None:
+                raise InputError(
+                    f"keepstep resumes only from its own checkpoints, and has none, so this run "
+                    f"would start at step 0 despite {argument}={checkpoint!r}. Remove that, and "
+                    "load any weights to start from in the script"
+                )
+        if self.run.rank == 0:
+            warn(f"resuming from step {self.run.step}, and not from {argument}={checkpoint!r}")
+
+    def put_back(self) -> None:
+        """The loop is where it was. Its start hooks have run again: undo what they changed."""
+        assert self._put_back is not None
+        put_back, self._put_back = self._put_back, None
+        put_back()
+
+    @contextlib.contextmanager
+    def replaying(self, *, later_epoch: bool) -> Iterator[None]:
+        assert self.run is not None
+        with refusing(), self.run.phase("replay"), self.place.resuming(later_epoch=later_epoch):
+            yield
+        self._loop.restored = None
+
+    def at_rest(self) -> None:
+        """Ends the step, if one has been taken."""
+        if not self.stepped:
+            return
+        assert self.run is not None
+        self.stepped = False
+        if not self._checked:  # or a callback's odd state would only show as failed saves
+            self._checked = True
+            with refusing():
+                Capture(State({"trainer": self._loop}, None), saving=True)
+        if self.save_wanted:
+            self.save_wanted = False
+            self.run.save_soon()
+        self.run.step_done()
+
+    def leave(self) -> None:
+        """Returns once the last checkpoint is committed."""
+        self.at_rest()
+        self.__exit__(None, None, None)
+
+    def as_phase(self, name: str) -> Callable[..., Any]:
+        def around(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            with self.run.phase(name) if self.run else contextlib.nullcontext():
+                return method(*args, **kwargs)
+
+        return around
+
+
+def _remember(state: State, *, copy: bool) -> Callable[[], None]:
+    """The frameworks' own hooks write into no array, so only a user's make a copy necessary."""
+    capture = Capture(state, saving=True)
+    held = [array.local for array in capture.stored.values() if copy and array.writable]
+    copies = [
+        local.copy() if isinstance(local, np.ndarray) else local.detach().to("cpu", copy=True)
+        for local in held
+    ]
+
+    def put_back() -> None:
+        for local, kept in zip(held, copies, strict=True):
+            np.copyto(local, kept) if isinstance(local, np.ndarray) else local.detach().copy_(kept)
+        rebuild = Rebuild(state, capture, capture.named)
+        with torch.no_grad():
+            for name, node in capture.skeleton.items():
+                rebuild.entry(name, node)
+
+    return put_back

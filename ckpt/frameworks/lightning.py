@@ -1,0 +1,253 @@
+"""Keeps a run in step with Lightning's fit loop.
+
+Lightning is never told that it resumes, since its own way begins the epoch's data afresh. Its
+counters are set, and it goes on as if it had not stopped.
+"""
+
+import contextlib
+import copy
+import importlib
+import itertools
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from keepstep.ckpt.frameworks import attachment, private
+from keepstep.ckpt.frameworks.attachment import Attachment, cannot_resume, refusing
+from keepstep.ckpt.frameworks.lightning_state import FitState
+from keepstep.ckpt.frameworks.private import Private, wrapped
+from keepstep.ckpt.narration import warn
+from keepstep.ckpt.run import Run
+from keepstep.ckpt.stateful import has_state_dict
+from keepstep.ckpt.world import supervisor_run
+from keepstep.errors import InputError
+
+_Method = Callable[..., Any]
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+_OTHER_STRATEGIES = {"DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"}
+# They change the model, the optimizer or its schedule in mid-run, before which none would load.
+_RESHAPING = {"BaseFinetuning", "ModelPruning", "StochasticWeightAveraging"}
+
+
+def add_callback(trainer: Any, options: Mapping[str, Any]) -> "KeepstepCallback":
+    """Lightning comes under two package names, and each accepts only its own kind of callback."""
+    bases = [kind for kind in type(trainer).__mro__ if kind.__name__ == "Trainer"]
+    library = bases[-1].__module__.partition(".")[0] if bases else ""
+    with refusing():
+        if library not in _PACKAGES:
+            raise InputError(f"attach needs a Trainer, and got a {type(trainer).__name__}")
+        attachment.check_call(options, trainer.callbacks, KeepstepCallback)
+        Private(trainer, library, private.LIGHTNING | private.LIGHTNING_PROGRESS)
+        _check_launch(trainer)
+    base = importlib.import_module(_PACKAGES[library]).Callback
+    callback: KeepstepCallback = type("Keepstep", (KeepstepCallback, base), {})(library, options)
+    trainer.callbacks.append(callback)
+    return callback
+
+
+class KeepstepCallback:
+    def __init__(self, library: str, options: Mapping[str, Any]) -> None:
+        self._library, self._options = library, options
+        self._fit: _Fit | None = None
+
+    @property
+    def run(self) -> Run | None:
+        """None unless the trainer is fitting."""
+        return self._fit.attachment.run if self._fit else None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._fit = _Fit(trainer, self._library, self._options)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:  # not sooner: a tuner runs the same loop for its trials
+            self._fit.hook()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._fit and stage == "fit":
+            self._fit.hooks.close()
+            self._fit = None
+
+
+def _kinds(value: object) -> set[str]:
+    return {kind.__name__ for kind in type(value).__mro__}
+
+
+def _check_launch(trainer: Any) -> None:
+    strategy, kinds = trainer.strategy, _kinds(trainer.strategy)
+    if kinds & _OTHER_STRATEGIES or not kinds & _STRATEGIES:
+        raise cannot_resume(type(strategy).__name__, "Use 'ddp', or ModelParallelStrategy")
+    if "_MultiProcessingLauncher" in _kinds(strategy.launcher):
+        raise cannot_resume("ranks that Lightning spawns or forks", "Use strategy='ddp'")
+    attachment.check_world(
+        trainer.world_size, "Set devices to the ranks on each node, and num_nodes to the nodes"
+    )
+
+
+class _Fit:
+    """One call of `fit`."""
+
+    def __init__(self, trainer: Any, library: str, options: Mapping[str, Any]) -> None:
+        self._trainer, self._library = trainer, library
+        self._private = Private(trainer, library, private.LIGHTNING)
+        self.attachment = Attachment(options)
+        self._state = FitState(trainer, library, self._private)
+        self._checkpoint: object = None
+        self.hooks = contextlib.ExitStack()
+        self.hooks.enter_context(self._private.wrapped("load_own", self._load_nothing))
+
+    def hook(self) -> None:
+        with refusing():
+            for callback in self._trainer.callbacks:
+                if _kinds(callback) & _RESHAPING:
+                    raise cannot_resume(type(callback).__name__, "It reshapes training in mid-run")
+        for name, around in {
+            # Its SIGTERM handler runs a collective, and its requeue saves in mid-step.
+            "set_signals": lambda _: None,
+            "fit": self._fit,
+            "fit_ends": self._fit_ends,
+            "loaders_made": self._loaders_made,
+            "epoch_begins": self._epoch_begins,
+            "batches_begin": self._batches_begin,
+            "batch": self._batch,
+            "epoch_ends": self._epoch_ends,
+            "validate": self.attachment.as_phase("eval"),
+            "log": self._state.log,
+        }.items():
+            self.hooks.enter_context(self._private.wrapped(name, around))
+        saving = self.attachment.as_phase("trainer_save")
+        self.hooks.enter_context(wrapped(self._trainer, "save_checkpoint", saving))
+        if getattr(environment := self._private["environment"], "auto_requeue", False):
+            self._take_signal(environment.requeue_signal)
+
+    def _take_signal(self, number: int) -> None:
+        def note(*_: Any) -> None:
+            self.attachment.save_wanted = True
+
+        self.hooks.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        if not supervisor_run() and self._trainer.is_global_zero:
+            warn(
+                f"Lightning's auto-requeue is off, and {signal.Signals(number).name} only saves. "
+                "To be requeued, start the command with `keepstep run`"
+            )
+
+    def _load_nothing(self, load: _Method, /, path: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._checkpoint = path
+        load(None, *args, **kwargs)
+
+    def _fit(self, fit: _Method, /) -> None:
+        trainer, attached = self._trainer, self.attachment
+        entries = {
+            "model": trainer.lightning_module,
+            "optimizer": _one_or_all(trainer.optimizers),
+            "scheduler": _one_or_all([each.scheduler for each in trainer.lr_scheduler_configs]),
+        }
+        others = [each for each in trainer.callbacks if not isinstance(each, KeepstepCallback)]
+        own = attachment.has_own_hook(
+            [trainer.lightning_module, *others],
+            ("on_train_start", "on_train_epoch_start"),
+            self._library,
+        )
+        with attached:
+            attached.enter(entries, self._state, own_hooks=own)
+            attached.pass_over(self._checkpoint, "ckpt_path")
+            fit()
+            if attached.resuming:  # no step was left, but `on_train_end` may change the weights
+                self._private["fit_begins"]()
+                self._private["fit_ends"]()
+
+    def _fit_ends(self, fit_ends: _Method, /) -> None:
+        if self.attachment.resuming:
+            self.attachment.put_back()
+        self.attachment.leave()
+        fit_ends()
+
+    def _loaders_made(self, load_states: _Method, /) -> None:
+        """Lightning makes their first iterator next."""
+        load_states()
+        loaders = self._private["loaders"].flattened
+        with refusing():
+            if len({has_state_dict(loader) for loader in loaders}) > 1:
+                raise cannot_resume(
+                    "training loaders of which only some have a state_dict", "Give all one, or none"
+                )
+            if any(isinstance(each, Iterator) and not has_state_dict(each) for each in loaders):
+                raise cannot_resume("training from an iterator", "Pass a loader, or a list")
+        self._state.loaders = [loader for loader in loaders if has_state_dict(loader)]
+        self.attachment.place.watch(loaders)
+        self.attachment.place.iterator_begins()
+
+    def _epoch_begins(self, epoch_begins: _Method, /) -> None:
+        if self.attachment.resuming and not self._state.within:
+            self.attachment.put_back()
+            with self.attachment.replaying(later_epoch=True):
+                if self._load_loaders():
+                    iter(self._private["loaders"])  # it uses that state up, or the epoch would
+        epoch_begins()
+
+    def _batches_begin(self, batches_begin: _Method, /, fetcher: Any) -> None:
+        attached, trainer = self.attachment, self._trainer
+        with refusing():
+            if "_DataLoaderIterDataFetcher" in _kinds(fetcher):
+                raise cannot_resume("a training_step that takes dataloader_iter", "Take a batch")
+            self._fetcher = Private(fetcher, self._library, private.LIGHTNING_FETCHER)
+        if trainer.current_epoch:
+            attached.place.iterator_begins()
+        batches_begin(fetcher)
+        if attached.resuming:
+            attached.put_back()
+            with attached.replaying(later_epoch=trainer.current_epoch > 0):
+                self._state.check_epoch(self._state.shape())
+                if self._load_loaders():
+                    self._go_on_in_loaders()
+                else:
+                    attached.place.replay(lambda: iter(fetcher), attached.place.taken)
+        self._state.within = True
+
+    def _load_loaders(self) -> bool:
+        assert self._state.restored is not None
+        states = self._state.restored["loaders"]
+        if len(states) != len(self._state.loaders):
+            raise InputError(
+                f"the checkpoint holds the state of {len(states)} training loaders, "
+                f"and {len(self._state.loaders)} have a state_dict now"
+            )
+        for loader, state in zip(self._state.loaders, states, strict=True):
+            loader.load_state_dict(state)
+        return bool(states)
+
+    def _go_on_in_loaders(self) -> None:
+        fetcher, place = self._fetcher, self.attachment.place
+        fetcher["iterator"] = iter(self._private["loaders"])
+        fetcher["reset"]()
+        if fetcher["length"] is None:  # Lightning then reads one batch ahead
+            place.recall_last_fetch()
+            fetcher["batches"] = list(itertools.islice(fetcher["iterator"], 1))
+            if not fetcher["batches"]:
+                raise InputError("the training loader now ends before the checkpoint's place in it")
+        fetcher["fetched"] = place.taken + len(fetcher["batches"])
+
+    def _batch(self, batch: _Method, /, fetcher: Any) -> None:
+        attached, trainer, state = self.attachment, self._trainer, self._state
+        attached.at_rest()
+        if state.loaders and self._fetcher["length"] is None:
+            state.before_fetch = copy.deepcopy([each.state_dict() for each in state.loaders])
+        attached.place.fetch_begins()
+        step = trainer.global_step
+        batch(fetcher)
+        attached.place.taken += 1
+        manual = not trainer.lightning_module.automatic_optimization
+        attached.stepped = manual or trainer.global_step > step
+
+    def _epoch_ends(self, epoch_ends: _Method, /) -> None:
+        epoch_ends()
+        self._state.epoch_ended()
+        self.attachment.at_rest()
+
+
+def _one_or_all(objects: list[Any]) -> Any:
+    return objects[0] if len(objects) == 1 else list(objects)

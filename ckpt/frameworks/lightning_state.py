@@ -1,0 +1,129 @@
+"""What a Lightning fit holds besides its weights, optimizers and schedulers."""
+
+import copy
+import importlib.metadata
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torchmetrics
+
+from keepstep.ckpt.frameworks import private
+from keepstep.ckpt.frameworks.attachment import LoopState
+from keepstep.ckpt.frameworks.private import Private
+
+_HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
+
+
+class FitState(LoopState):
+    def __init__(self, trainer: Any, library: str, parts: Private) -> None:
+        super().__init__()
+        self._trainer, self._library, self._private = trainer, library, parts
+        self._progress = Private(trainer, library, private.LIGHTNING_PROGRESS)
+        self._version = importlib.metadata.version(library)
+        self.within = False  # an epoch
+        self.loaders: list[Any] = []  # those that keep their own place
+        self.before_fetch: list[Any] | None = None  # their states, if they are a batch ahead
+        self._unlogged: dict[str, dict[str, Any]] = {}  # restored sums that await their `log`
+
+    def shape(self) -> dict[str, Any]:
+        return {
+            "batches in an epoch": self._trainer.num_training_batches,
+            "accumulate_grad_batches": self._trainer.accumulate_grad_batches,
+        }
+
+    def epoch_ended(self) -> None:
+        self.within, self.before_fetch, self._unlogged = False, None, {}
+
+    def log(self, update: Callable[..., None], /, key: str, *args: Any) -> None:
+        """An epoch's mean goes on from where it was. Lightning makes its holder on first use."""
+        for name, value in self._unlogged.pop(key, {}).items():
+            setattr(self._private["results"][key], name, value)
+        update(key, *args)
+
+    def capture(self) -> dict[str, Any]:
+        trainer, module, parts = self._trainer, self._trainer.lightning_module, self._private
+        # With manual optimization, only the user knows when a gradient has been used up.
+        held = () if module.automatic_optimization else module.named_parameters()
+        return {
+            "progress": {n: self._progress[n].state_dict() for n in private.LIGHTNING_PROGRESS},
+            "counts": {name: parts[name] for name in ("logged_step", "loaders_epoch")},
+            "within": self.within,
+            "stops": trainer.should_stop,
+            "shape": self.shape(),
+            "loaders": self.before_fetch or [loader.state_dict() for loader in self.loaders],
+            "precision": trainer.precision_plugin.state_dict(),
+            "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else None,
+            "gradients": {name: parameter.grad for name, parameter in held},
+            "last_logged": dict(parts["metrics"]),
+            "sums": {**self._unlogged, **dict(self._sums())},
+            "metrics": {
+                name: (metric.metric_state, metric.update_count) for name, metric in self._metrics()
+            },
+            "checkpoint": self._checkpoint(),
+        }
+
+    def apply(self, state: dict[str, Any]) -> None:
+        trainer, module, parts = self._trainer, self._trainer.lightning_module, self._private
+        for name, progress in state["progress"].items():
+            self._progress[name].load_state_dict(progress)
+        for name, count in state["counts"].items():
+            parts[name] = count
+        self.within, trainer.should_stop = state["within"], state["stops"]
+        parts["first_batch"] = False if self.within else None
+        parts["metrics"], self._unlogged = dict(state["last_logged"]), dict(state["sums"])
+        if state["precision"]:
+            trainer.precision_plugin.load_state_dict(state["precision"])
+        for name, gradient in state["gradients"].items():
+            module.get_parameter(name).grad = gradient
+        for name, metric in self._metrics():
+            sums, updates = state["metrics"].get(name, ({}, 0))
+            for key, value in sums.items():
+                setattr(metric, key, value)
+            Private(metric, "torchmetrics", private.TORCHMETRICS)["updates"] = updates
+        checkpoint = dict(state["checkpoint"])
+        module.on_load_checkpoint(checkpoint)
+        if trainer.datamodule and state["datamodule"]:
+            trainer.datamodule.load_state_dict(state["datamodule"])
+        for callback in trainer.callbacks:
+            callback.on_load_checkpoint(trainer, module, checkpoint)
+        for callback in trainer.callbacks:
+            if saved := checkpoint["callbacks"].get(callback.state_key):
+                callback.load_state_dict(copy.deepcopy(saved))
+
+    def _metrics(self) -> Iterator[tuple[str, Any]]:
+        """Their sums are not in a module's `state_dict`."""
+        modules = self._trainer.lightning_module.named_modules()
+        return ((name, each) for name, each in modules if isinstance(each, torchmetrics.Metric))
+
+    def _sums(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for key, held in self._private["results"].items() if self.within else ():
+            result = Private(held, self._library, private.LIGHTNING_RESULT)
+            if result["is_tensor"] and result["logged"]:
+                yield key, result["sums"]
+
+    def _checkpoint(self) -> dict[str, Any]:
+        """As Lightning shows it to `on_save_checkpoint`. What is saved twice is stored once."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        checkpoint = {
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "pytorch-lightning_version": self._version,
+            "callbacks": {c.state_key: held for c in trainer.callbacks if (held := c.state_dict())},
+        }
+        if any(map(_has_checkpoint_hook, [module, *trainer.callbacks])):
+            checkpoint |= {
+                "state_dict": module.state_dict(),
+                "optimizer_states": [each.state_dict() for each in trainer.optimizers],
+                "lr_schedulers": [c.scheduler.state_dict() for c in trainer.lr_scheduler_configs],
+                "hyper_parameters": dict(module.hparams),
+            }
+        for callback in trainer.callbacks:
+            callback.on_save_checkpoint(trainer, module, checkpoint)
+        module.on_save_checkpoint(checkpoint)
+        checkpoint.pop("hyper_parameters", None)  # any objects, which the script makes again
+        return checkpoint
+
+
+def _has_checkpoint_hook(owner: Any) -> bool:
+    """More than the empty one that it inherits."""
+    return any(sum(hook in vars(kind) for kind in type(owner).__mro__) > 1 for hook in _HOOKS)

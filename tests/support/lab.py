@@ -59,7 +59,7 @@ class Lab:
             until("an empty queue", lambda: not self.run("squeue", "-h"))
 
     def node(self, action, node):
-        """kill, crash, freeze, thaw or revive."""
+        """kill, crash, freeze, thaw, unplug, plug or revive."""
         self._harmed = True
         self._control(f"{action}-node", node)
 

@@ -1,0 +1,44 @@
+"""Seeded chaos: real faults at random moments, in steps, saves, restores and recoveries.
+
+    python benchmarks/soak.py local 500 [SEED]
+    python benchmarks/soak.py slurm 50 [SEED]
+
+The seed fixes which faults come, and the pauses between them. Where they land depends on timing.
+"""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import chaos
+from support.lab import Lab
+
+PER_RUN = 25
+
+
+def main(where, count, seed=0):
+    struck, lab = Counter(), None
+    folder = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp"))
+    folder.chmod(0o755)
+    print(f"runs that fail are left in {folder}", flush=True)
+    try:
+        if where == "slurm":
+            lab = Lab(folder, nodes=5)
+            lab.up()
+        while struck.total() < int(count):
+            faults = min(int(count) - struck.total(), PER_RUN // 2 if lab else PER_RUN)
+            seed = int(seed) + 1
+            run = chaos.OnSlurm(lab, seed) if lab else chaos.Local(folder / str(seed), seed)
+            struck += run.soak(faults)
+            print(f"seed {seed}: sound after {struck.total()} faults", flush=True)
+    finally:
+        if lab:
+            lab.down()
+    for fault, times in struck.most_common():
+        print(f"{times:5}  {fault}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if sys.argv[2:] and sys.argv[1] in ("local", "slurm") else sys.exit(__doc__)

@@ -1,0 +1,245 @@
+"""Random real faults against one run, and all that must hold at its end."""
+
+import contextlib
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from collections import Counter
+
+import psutil
+import pytest
+
+from keepstep.ckpt import journal
+from keepstep.drill.watched import EndedError
+from keepstep.events.types import Allocated, Committed, Quarantined, Restored
+from support import runs
+
+RANKS, STEPS = 2, 20_000
+OPTIONS = ["--interval=10steps", "--max-restarts=100", "--spares=1", "--keep=6"]
+OPTIONS += [f"--deadline={phase}=4s" for phase in ("step", "checkpoint", "node", "first_step")]
+OPTIONS += [f"--deadline={phase}=10s" for phase in ("startup", "restore")]
+
+
+class Chaos:
+    """Each fault is a method that says whether it found something to strike."""
+
+    def __init__(self, seed):
+        self.rng, self.job, self.frozen, self.damaged = random.Random(seed), None, [], set()
+
+    def soak(self, count):
+        struck, shared_before = Counter(), set(os.listdir("/dev/shm"))
+        plan = [(self.rng.choice(self.faults), self.rng.random()) for _ in range(count)]
+        self.start()
+        try:
+            self.settle()
+            for number, (fault, chance) in enumerate(plan):
+                time.sleep(chance**2)  # the random moment
+                while not self.strike(fault):
+                    self.settle()
+                struck[fault] += 1
+                # Every third fault may come while the run is still recovering from the last.
+                if number % 3 or fault in self.lasting:
+                    self.settle()
+            self.settle()
+            self.check_descriptors()
+            self.finish()
+        finally:
+            self.job.family.kill_all()
+        self.check_history()
+        assert not {name for name in set(os.listdir("/dev/shm")) - shared_before if "keep" in name}
+        return struck
+
+    def strike(self, fault):
+        verb, _, role = fault.partition(" ")
+        if verb not in ("kill", "stop"):
+            return getattr(self, fault.replace(" ", "_"))()
+        if not (found := [m for m in self.job.family.members() if m.role == role]):
+            return False
+        victim = self.rng.choice(found)
+        victim.signal(signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
+        self.frozen += [victim] * (verb == "stop")
+        return True
+
+    def settle(self):
+        """Until two more checkpoints are committed. Then whatever is still frozen thaws."""
+        while True:
+            with contextlib.suppress(EndedError):
+                since = time.time()
+                self.job.wait("commits", lambda t=since: sum(c.at > t for c in self.live()) >= 2)
+                break
+            self.start_again()
+        for victim in self.frozen:
+            if victim.pid in [member.pid for member in self.job.family.members()]:
+                victim.signal(signal.SIGCONT)
+        self.frozen.clear()
+
+    def live(self):
+        return journal.read_head(self.job.run).record.live
+
+    def damage_shard(self):
+        if len(self.live()) < 4 or not (rank := self.job.family.find("rank")):
+            return False
+        rank.signal(signal.SIGSTOP)  # so that it stays the newest, or nearly
+        name = self.live()[-1].name
+        shard = self.rng.choice(sorted(self.job.run.glob(f"checkpoints/{name}/*/*.safetensors")))
+        data = bytearray(shard.read_bytes())
+        data[self.rng.randrange(len(data))] ^= 1 << self.rng.randrange(8)
+        shard.write_bytes(data)
+        self.damaged.add(name)
+        rank.signal()
+        return True
+
+    def full_disk(self):
+        """For one writer, as a quota is: its next write fails part of the way."""
+        if not (writer := self.job.family.find("writer")):
+            return False
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            resource.prlimit(writer.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+            return True
+        return False
+
+    def check_descriptors(self):
+        for member in self.job.family.members():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if member.role in ("supervisor", "agent"):
+                    assert psutil.Process(member.pid).num_fds() < 30, member
+
+    def check_history(self):
+        job = self.job
+        commits = job.events(Committed)
+        for resumed in job.events(Restored):
+            assert resumed.checkpoint not in self.damaged, resumed
+            # A commit that was logged late must still have come before its successor began.
+            bad = {e.checkpoint for e in job.events(Quarantined)}
+            older = [
+                c.step
+                for c in commits
+                if c.generation < resumed.generation and c.checkpoint not in bad
+            ]
+            assert resumed.step >= max(older, default=0), resumed
+        assert {event.checkpoint for event in job.events(Quarantined)} <= self.damaged
+        report = runs.as_json("report", job.run, "--no-sacct")
+        assert sum(filter(None, report["seconds"].values())) == pytest.approx(report["wall_s"])
+        assert min(filter(None, report["seconds"].values())) >= 0
+        assert "keepstep/jobs" not in job.output(), "a traceback of our own"
+
+
+class Local(Chaos):
+    faults = (
+        *(f"{verb} {role}" for verb in ("kill", "stop") for role in ("rank", "writer", "agent")),
+        *("kill rank", "kill keeper", "kill standby", "kill supervisor", "pause supervisor"),
+        *("lose node", "damage shard", "full disk", "preempt"),
+    )
+    lasting = ("full disk", "damage shard")
+
+    def __init__(self, folder, seed):
+        super().__init__(seed)
+        self.folder, self.mpi = folder, bool(seed % 2)
+
+    def start(self):
+        options = [*OPTIONS, "--nodes=2", "--standby"]
+        self.job = runs.start_paced(self.folder, options, ranks=RANKS, steps=STEPS, mpi=self.mpi)
+
+    def start_again(self):
+        """As Slurm or the user would. It may have ended only for a reason that a fault gave."""
+        status, said = self.job.finish(), self.job.output()
+        assert status in (-signal.SIGKILL, 143, -signal.SIGTERM) or "saves in a row" in said, said
+        for victim in self.frozen:
+            victim.signal(signal.SIGCONT)
+        self.frozen.clear()
+        runs.leaves_nothing(self.job)
+        self.start()
+
+    def pause_supervisor(self):
+        self.job.process.send_signal(signal.SIGSTOP)
+        time.sleep(self.rng.uniform(0, 5))  # the fault's length
+        self.job.process.send_signal(signal.SIGCONT)
+        return True
+
+    def lose_node(self):
+        node = f"local{self.rng.randint(1, 3)}"
+        victims = [member for member in self.job.family.members() if member.node == node]
+        for victim in victims:
+            victim.signal()
+        return bool(victims)
+
+    def preempt(self):
+        self.job.process.terminate()
+        return True
+
+    def finish(self):
+        self.job.process.terminate()
+        self.job.finish()
+        runs.leaves_nothing(self.job)
+        last = self.live()[-1].step + 100
+        with runs.start(self.folder, ranks=RANKS, steps=last, mpi=self.mpi) as self.job:
+            runs.ends_undisturbed(self.job, ranks=RANKS, steps=last, mpi=self.mpi)
+        record = journal.read_head(self.job.run).record
+        assert {path.name for path in (self.job.run / "checkpoints").iterdir()} == record.names
+
+    def soak(self, count):
+        struck = super().soak(count)
+        shutil.rmtree(self.folder)
+        return struck
+
+
+class OnSlurm(Chaos):
+    faults = (
+        *("kill rank", "stop rank", "kill writer", "kill agent", "stop agent", "kill supervisor"),
+        *("stop supervisor", "lose node", "cut link", "damage shard", "preempt", "warn of limit"),
+    )
+    lasting = ("damage shard", "lose node", "cut link", "preempt", "stop supervisor")
+
+    def __init__(self, lab, seed):
+        super().__init__(seed)
+        self.lab, self.mend = lab, []
+        lab.reset()
+
+    def start(self, steps=STEPS):
+        command = runs.trainer(steps=steps, pace=0.02)
+        self.job = self.lab.submit("run", ["-N2", "--partition=preempt", *OPTIONS], command)
+
+    def start_again(self):
+        raise AssertionError(f"the job has ended:\n{self.job.output()[-6000:]}")
+
+    def settle(self):
+        super().settle()
+        while self.mend:
+            self.lab.node(*self.mend.pop())
+
+    def harm_node(self, harm, mend):
+        if not (nodes := self.job.nodes()):
+            return False
+        self.lab.node(harm, node := self.rng.choice(nodes))
+        self.mend.append((mend, node))
+        return True
+
+    def lose_node(self):
+        return self.harm_node("kill", "revive")
+
+    def cut_link(self):
+        return self.harm_node("unplug", "plug")
+
+    def preempt(self):
+        before = len(self.job.events(Allocated))
+        self.lab.run("sbatch", "-N4", "--exclusive", "--wrap=true", "-o/dev/null", user="root")
+        self.job.wait("the requeue", lambda: len(self.job.events(Allocated)) > before)
+        return True
+
+    def warn_of_limit(self):
+        if supervisor := self.job.family.find("supervisor"):
+            supervisor.signal(signal.SIGUSR1)
+        return bool(supervisor)
+
+    def finish(self):
+        self.lab.run("keepstep", "stop", self.job.run)
+        self.job.finish()
+        runs.leaves_nothing(self.job)
+        last = self.live()[-1].step + 100
+        self.start(last)
+        assert self.job.finish()[-1] == "COMPLETED"
+        assert runs.digest(self.job) == runs.reference(ranks=RANKS, steps=last)
+        runs.leaves_nothing(self.job)

@@ -39,6 +39,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     at: float = 0.0
     nonce: str = ""
     parent: str = ""  # the nonce of the record that this one was made from
+    run_id: str = ""  # set by the first record, and written in each manifest
     owner: str = ""  # who may append; changed only by taking over
     generation: int = 0
     job_id: str | None = None
@@ -165,6 +166,7 @@ class Journal:
             at=time.time(),
             nonce=secrets.token_hex(8),
             parent=head.record.nonce,
+            run_id=head.record.run_id or secrets.token_hex(8),
             **fields,
         )
         if not self._create(record):

@@ -31,6 +31,7 @@ class Contents(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     schema: int = SCHEMA
     step: int
+    run_id: str = ""
     generation: int
     at: float
     world_size: int

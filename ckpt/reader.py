@@ -6,7 +6,7 @@ import mmap
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -71,8 +71,8 @@ class Reader:
             raise DamagedError(f"{path}: its header fails its checksum")
         return shard.decode(data, path)
 
-    def read(self, spans: Iterable[Span], cached: Container[int] = ()) -> None:
-        """Reads each chunk that any span touches, once. Shards in `cached` use the page cache."""
+    def read(self, spans: Iterable[Span]) -> None:
+        """Reads each chunk that any span touches, once."""
         work: dict[int, dict[int, _Targets]] = defaultdict(lambda: defaultdict(list))
         for span in spans:
             file = self.manifest.shards[span.rank]
@@ -90,7 +90,7 @@ class Reader:
                 jobs = [
                     job
                     for rank in ranks[first : first + _OPEN_SHARDS]
-                    for job in self._start(stack, rank, work[rank], rank in cached)
+                    for job in self._start(stack, rank, work[rank])
                 ]
                 for job in jobs:
                     job.result()
@@ -116,14 +116,10 @@ class Reader:
         return [fault for _, fault in sorted(faults.items())]
 
     def _start(
-        self,
-        stack: contextlib.ExitStack,
-        rank: int,
-        chunks: dict[int, _Targets],
-        cached: bool = False,
+        self, stack: contextlib.ExitStack, rank: int, chunks: dict[int, _Targets]
     ) -> list[Future[int]]:
         file, jobs = self.manifest.shards[rank], list[Future[int]]()
-        fd = self._open(file, 0) if cached else self._open_direct(file)
+        fd = self._open_direct(file)
         stack.callback(os.close, fd)
         stack.callback(_stop, jobs)
         for chunk in sorted(chunks.items()):

@@ -24,6 +24,7 @@ _AT_ONCE = 256  # tensors, which then stay in the cache from one look to the nex
 _SEQUENCE_TYPES = frozenset(SEQUENCES.values())
 _EXACT_KEYS = frozenset({str, int})  # of these, equal means the same
 
+_Look = Callable[[Any], Any]
 _Again = Callable[[Any], Any]  # from a value to its node
 
 
@@ -128,7 +129,8 @@ class Recapture:
 
     def _sort(self) -> None:
         """Tensors that have stayed where they are get checked in bulk, and the rest one by one."""
-        by_looks, self._moving = defaultdict(list), []
+        by_looks: dict[tuple[_Look, ...], list[int]] = defaultdict(list)
+        self._moving: list[int] = []
         for index, looks in enumerate(self._looks):
             (by_looks[looks] if looks else self._moving).append(index)
         self._batches = []
@@ -184,7 +186,7 @@ class Recapture:
             self.capture.stored[name] = new
 
 
-def _looks(array: Array) -> tuple[Callable[[Any], Any], ...]:
+def _looks(array: Array) -> tuple[_Look, ...]:
     if array.spec.library == "numpy":
         return ()
     return tuple(_tensors().looks(array))

@@ -1,5 +1,6 @@
 """Starts a new run from a checkpoint of another."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from typing import Any
 
 from keepstep.ckpt import amend, catalog, durable, journal, manifest
 from keepstep.ckpt.catalog import Entry
-from keepstep.ckpt.journal import Head, Journal
-from keepstep.errors import DamagedError, InputError
+from keepstep.ckpt.journal import Head, Journal, Record
+from keepstep.errors import CheckpointError, DamagedError, InputError
 from keepstep.events import log
 from keepstep.events.types import Outcome
 from keepstep.rules.save import checkpoint_name
@@ -63,11 +64,26 @@ def refuse_checkpoint(run: Path) -> None:
         )
 
 
-def adopt(run: Path) -> tuple[Checkpoint, ...]:
-    """For a folder with no journal: the one checkpoint that someone has copied into it, if any."""
-    if not (copies := _copies(run)):
+def foreign(run: Path, record: Record) -> list[Path]:
+    """The checkpoints that someone has copied in from another run, and no record names."""
+    found = []
+    for path in _copies(run):
+        with contextlib.suppress(CheckpointError, OSError):  # such as a save that was cut short
+            if path.name not in record.names and manifest.read(path, None).run_id != record.run_id:
+                found.append(path)
+    return found
+
+
+def adopt(run: Path, record: Record) -> tuple[Checkpoint, ...]:
+    """For a run with no checkpoint yet: the one that someone has copied into it, if any."""
+    if not (copies := foreign(run, record) if record.slot else _copies(run)):
         return ()
-    if len(copies) > 1 or log.files(run):
+    if record.slot and len(copies) > 1:
+        raise InputError(
+            f"{run / 'checkpoints'} has {len(copies)} checkpoints from other runs. "
+            "Leave only the one to start from"
+        )
+    if len(copies) > 1 or (log.files(run) and not record.slot):
         raise DamagedError(
             f"{run} has checkpoints, but its journal is missing or damaged. It will not start from "
             f"step 0: put {run / 'journal'} back, or choose a checkpoint with "

@@ -45,7 +45,7 @@ class Store:
             elif before.outcome is None:  # the supervisor died, so nobody counted this one
                 memory.failures += 1
                 memory.failures_in_a_row += 1
-            live = before.live if before.slot else seeding.adopt(self.run)
+            live = before.live if before.names else seeding.adopt(self.run, before)
             quarantined = before.quarantined + (self._strays(head) if before.slot else ())
             return {"memory": memory, "job_id": job_id, "live": live, "quarantined": quarantined}
 
@@ -127,6 +127,7 @@ class Store:
             )
         written = manifest.Manifest(
             step=commit.step,
+            run_id=self._journal.record.run_id,
             generation=self._journal.record.generation,
             at=time.time(),
             world_size=len(commit.shards),
@@ -192,7 +193,13 @@ class Store:
 
     def _sweep(self, record: Record) -> None:
         """What older generations left unlisted can never be committed now."""
-        for path in (self.run / "checkpoints").glob("g*"):
+        foreign = seeding.foreign(self.run, record)
+        for path in foreign:
+            self._warn(
+                f"{path} comes from another run, and is not used. To start a run from it: "
+                f"keepstep checkpoints seed {path} NEW_RUN"
+            )
+        for path in set((self.run / "checkpoints").glob("g*")).difference(foreign):
             match = manifest.NAME.fullmatch(path.name)
             if match and int(match[1]) < record.generation and path.name not in record.names:
                 self._delete(path.name)

@@ -193,19 +193,30 @@ def test_a_rollback_refuses_a_live_run_and_a_damaged_step(run):
     assert live_steps(run) == [20, 30, 40]
 
 
-@pytest.mark.parametrize("way", ["the command", "a copied folder", "a copy in checkpoints/"])
+@pytest.mark.parametrize("way", ["the command", "a copied folder", "copied in", "copied in late"])
 def test_a_checkpoint_seeds_a_new_run(run, tmp_path, way):
     new = tmp_path / "new"
     if way == "the command":
         command("seed", run, new, "--step", 20)
     elif way == "a copied folder":
         command("seed", shutil.copytree(folder(run, 20), tmp_path / "best one"), new)
-    else:
+    elif way == "copied in":
         shutil.copytree(folder(run, 20), new / "checkpoints" / "best one")
+    else:
+        assert restored_step(new) is None
+        shutil.copytree(folder(run, 20), new / "checkpoints" / folder(run, 20).name)
     shutil.rmtree(run)
     assert restored_step(new) == 20
     save_steps(new, [20, 21])
     assert live_steps(new) == [20, 20, 21]
+
+
+def test_another_runs_checkpoint_is_neither_used_nor_swept(run, tmp_path, capsys):
+    save_steps(other := tmp_path / "other", [1])
+    moved = shutil.move(folder(run, 30), other / "checkpoints")
+    assert restored_step(other) == 1
+    assert steps_on_disk(other) == [1, 30]
+    assert f"{moved} comes from another run" in capsys.readouterr().err
 
 
 def test_a_damaged_seed_is_named_and_starts_no_run(run, tmp_path):

@@ -70,6 +70,16 @@ class Job(msgspec.Struct, frozen=True):
         with contextlib.suppress(SlurmError):
             call("scontrol", "update", f"JobId={self.id}", f"Comment=keepstep:{text}")
 
+    def allow_requeue(self, allowed: bool) -> None:
+        """From 24.05 on, Slurm requeues a job at its end if any earlier attempt was preempted.
+
+        That would revive a stopped run. Leaving each preemption's requeue to Slurm would avoid
+        it, but those count against MaxBatchRequeue, and the job would soon be held.
+        """
+        if self.requeues and not self.script:
+            with contextlib.suppress(SlurmError):
+                call("scontrol", "update", f"JobId={self.id}", f"Requeue={allowed:d}")
+
     def _resubmit(self, script: str, excluded: str) -> None:
         try:  # of several callers, the one that makes this folder submits
             os.mkdir(f"{script}.after-{self.id}")

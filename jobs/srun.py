@@ -42,7 +42,8 @@ class SlurmLauncher:
         )
         self._job = self.job
         record = slurm.show(found.id)
-        if record.is_batch and not (record.requeueable or script):
+        self.requeueable = record.requeueable
+        if record.is_batch and not (record.requeueable or script or found.requeues):
             warn("this job may not be requeued, so it cannot outlast a lost node or its time limit")
         began_at = record.started_at if record.is_batch else None
         self.granted = Granted(began_at, record.submitted_at, record.gpus)

@@ -69,10 +69,13 @@ def _in_slurm(plan: Plan, found: SlurmJob, before: journal.Record) -> int:
         launcher.granted = replace(launcher.granted, started_at=None)
     _allow_many_sockets(len(launcher.allocation.nodes))
     job.comment("running")
+    if not launcher.requeueable:  # an earlier run in this batch script may have turned it off
+        job.allow_requeue(True)
     end, signalled = _allocation(plan, launcher, launcher.previous_job_id or job.id)
     if end.outcome is not Outcome.REQUEUED:
         if not signalled:
             job.comment(end.cause)
+            job.allow_requeue(False)
         return _status(end, signalled)
     return _requeue(job, end, signalled)
 

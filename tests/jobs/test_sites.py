@@ -34,8 +34,9 @@ def test_a_shipped_site_names_its_source_and_says_that_it_never_ran_there(name):
         TEXT.replace("\n", "\r").encode(),
         TEXT.encode("utf-16"),
         TEXT.encode("cp1252"),
+        f"```toml\n{TEXT}```\n".replace(" = ", "\xa0= ").encode(),
     ],
-    ids=["bom", "crlf", "cr", "utf-16", "cp1252"],
+    ids=["bom", "crlf", "cr", "utf-16", "cp1252", "pasted"],
 )
 def test_a_file_as_windows_saves_it_reads_like_a_clean_one(tmp_path, data):
     assert load(tmp_path, data) == load(tmp_path, TEXT)
@@ -60,6 +61,7 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(tmp_path, data):
         ('[sbatch]\nargs = ["exclusive"]', "each must start with -"),
         ('[env]\n"A; rm" = "x"', "a variable's name"),
         ("[sbatch]\npartition = \u201ca\u201d", "curly quotes"),
+        ("\n", "is empty"),
         ("schema = 2\n[future]", "schema 2 is newer"),
         pytest.param("a = " + "[" * 100_000, "not valid TOML", id="deep"),
         pytest.param("#" * (1 << 21), "up to 1,048,576 bytes", id="large"),

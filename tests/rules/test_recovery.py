@@ -81,6 +81,24 @@ def test_a_long_first_step_raises_no_alarm_and_does_not_slacken_later_deadlines(
     assert [(e.cause, e.step) for e in world.events(Interrupted)] == [("hang", 21)]
 
 
+def test_a_long_save_raises_no_alarm_and_the_saves_that_fall_due_are_put_off():
+    world = World()
+    with world.slow_disk():
+        world.train(95, seconds=10)
+    world.train(5, seconds=10)
+    assert (world.committed, world.events(Interrupted)) == ([10, 100], [])
+
+
+def test_an_emergency_save_may_use_all_the_grace_that_slurm_gives():
+    world = World()
+    world.train(5, seconds=2)
+    with world.slow_disk():
+        world.tell(facts.Notice(Cause.PREEMPTED, "preempted", requeue=True))
+        world.train(1, seconds=2)
+        world.wait(590)
+    assert (world.end.outcome, world.committed) == ("requeued", [6])
+
+
 def test_ranks_at_work_in_an_undeclared_evaluation_are_given_time():
     world = World()
     world.train(20)

@@ -1,5 +1,6 @@
 """A coordinator among model ranks, agents and storage, where the test chooses each delivery."""
 
+import contextlib
 import itertools
 from collections import deque
 
@@ -60,6 +61,8 @@ class Rank:
                 shard = wire.Shard(self.me[1], "", 1, 0, "", 1, ())
                 full = self.world.disk_full
                 self.send(wire.Receipt, self.saving, None if full else shard, "disk full" * full)
+                if self.world.held_receipts is not None:
+                    self.world.held_receipts.append(self.outbox.pop())
             case wire.SaveEnded():
                 self.saving = None
             case wire.FinalSave():
@@ -112,6 +115,7 @@ class World:
         self.ranks, self.storage, self.answers = [], deque(), deque()
         self.done, self.told, self.resumes = [], [], []
         self.written, self.damaged, self.disk_full, self.end = set(), set(), False, None
+        self.held_receipts = None
         self.beat()
 
     def events(self, kind):
@@ -182,6 +186,16 @@ class World:
                 for rank, own in zip(self.ranks, own_s or itertools.repeat(None), strict=False):
                     rank.work(seconds, own)
             self.settle()
+
+    @contextlib.contextmanager
+    def slow_disk(self):
+        """No write ends within the block."""
+        self.held_receipts = held = []
+        yield
+        self.held_receipts = None
+        for receipt in held:
+            self.tell(receipt)
+        self.settle()
 
     def _perform(self, action):
         match action:

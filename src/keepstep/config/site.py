@@ -131,11 +131,7 @@ def load(name: str) -> Site:
 
 
 def parse(text: str, source: str) -> Site:
-    try:
-        table = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        curly = "; it has curly quotes, and TOML needs straight ones" * bool(_CURLY.search(text))
-        raise InputError(f"{source}: not valid TOML: {error}{curly}") from None
+    table = _table(text, source)
 
     def refuse(key: str, problem: str) -> InputError:
         return InputError(f"{source}{_line_of(key, text)}: {problem}")
@@ -165,6 +161,19 @@ def parse(text: str, source: str) -> Site:
 
 
 _CURLY = re.compile("[\u2018\u2019\u201c\u201d]")
+
+
+def _table(text: str, source: str) -> dict[str, Any]:
+    if not text.strip():
+        raise InputError(f"{source}: is empty; for the cluster's defaults, use --site generic")
+    # Text that was pasted from a page may bring its fences and no-break spaces along.
+    for reading in (text, re.sub(r"(?m)^```\w*$", "", text).replace("\xa0", " ")):
+        try:
+            return tomllib.loads(reading)
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            problem = str(error)
+    curly = "; it has curly quotes, and TOML needs straight ones" * bool(_CURLY.search(text))
+    raise InputError(f"{source}: not valid TOML: {problem}{curly}")
 
 
 def _checks(site: Site) -> list[tuple[str, Any, object]]:

@@ -2,14 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 from keepstep.analyze import eventlog, exposure, ledger, sacct
 from keepstep.analyze.advise import failures
 from keepstep.analyze.sim.faults import Fault, Kind, Listed
-from keepstep.analyze.timeline import Generation, Part, Run, Status, Timeline
+from keepstep.analyze.timeline import Generation, Run, Status, Timeline
 from keepstep.config.policy import Interval
 from keepstep.errors import InputError
 from keepstep.events import log
@@ -48,24 +48,40 @@ def of_run(folder: str, warn: Callable[[str], None]) -> dict[str, Any]:
         raise InputError(f"{folder}: is not a run's folder; a file of faults goes with --trace")
     run = eventlog.read(folder, warn)
     books = ledger.draw_up(run)
-    useful_s, first = books.seconds[Part.USEFUL], run.allocations[0]
-    if not (useful_s and books.ideal_step_s and books.wall_s and books.steps.retained):
+    first = run.allocations[0]
+    if not (books.ideal_step_s and books.wall_s and books.steps.retained):
         raise InputError(f"{folder}: has kept no steps yet, so its costs are unknown")
     assert first.start is not None
-    pace = 1 + (books.seconds[Part.SLOWDOWN] or 0.0) / useful_s
-    step_s = books.ideal_step_s * pace
-    faults = sorted(_faults(run, first.start, step_s))
-    starts, restarts = _starts(run, step_s)
+    blocking_s = books.checkpoints.blocking_s or 0.0
+    paces = [_steady(generation, blocking_s) for generation in run.generations()]
+    steps, seconds = map(sum, zip(*paces, strict=True))
+    step_s = max(seconds / steps if steps else 0.0, books.ideal_step_s)
+    starts = list(_starts(run, step_s))
+    start_s = _mean([took_s for cold, took_s in starts if cold and took_s is not None])
+    restart_s = _mean([took_s for cold, took_s in starts if not cold and took_s is not None])
+    # Jitter would move a fault to the other side of a save. So its time is taken on a clock by
+    # which every step, save and start took the mean, as in the simulation.
+    origin, faults = first.start, list[Fault]()
+    for generation, (cold, took_s), (steps, seconds) in zip(
+        run.generations(), starts, paces, strict=True
+    ):
+        if took_s is not None:
+            origin += took_s - ((start_s if cold else restart_s) or 0.0)
+        faults += _slowdowns(generation, origin, step_s)
+        origin += seconds - steps * step_s
+        blow = generation.interruption
+        if blow and not blow.planned and (at := blow.fault_at or blow.at) is not None:
+            faults.append(Fault(max(at - origin, 0.0), _KINDS.get(blow.cause, Kind.CRASH)))
     gaps = [b.start - a.end for a, b in pairwise(run.allocations) if a.end and b.start]
     settings = {
-        "trace": Listed(faults, books.wall_s, folder),
+        "trace": Listed(sorted(faults), books.wall_s, folder),
         "work": Interval(steps=books.steps.retained),
         "step_s": books.ideal_step_s,
-        "pace": pace,
+        "pace": step_s / books.ideal_step_s,
         "blocking_s": books.checkpoints.blocking_s,
         "lag_s": books.checkpoints.lag_s,
-        "start_s": _mean(starts),
-        "restart_s": _mean(restarts or starts),
+        "start_s": start_s,
+        "restart_s": start_s if restart_s is None else restart_s,
         "queue_s": _mean(gaps),
         "exit_s": _exit_s(run),
         "nodes": first.nodes and first.nodes - first.spares,
@@ -77,33 +93,32 @@ def of_run(folder: str, warn: Callable[[str], None]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _faults(run: Run, origin: float, step_s: float) -> Iterator[Fault]:
-    for generation in run.generations():
-        spans = [span for span in generation.spans if span.straggler_s > 0]
-        if spans:  # as one spell; and one that a spare ended might have lasted
-            steps_s = sum(span.steps for span in spans) * step_s
-            factor = 1 + sum(span.straggler_s for span in spans) / steps_s
-            yield Fault(
-                spans[0].since - origin, Kind.SLOWDOWN, factor, spans[-1].at - spans[0].since
-            )
-        blow = generation.interruption
-        if blow and not blow.planned and (at := blow.fault_at or blow.at) is not None:
-            yield Fault(max(at - origin, 0.0), _KINDS.get(blow.cause, Kind.CRASH))
+def _steady(generation: Generation, blocking_s: float) -> tuple[int, float]:
+    """The steps after the first, and their time without saves and stragglers."""
+    spans = [span for span in generation.spans if not span.warm_up]
+    saves = sum(bool(spans) and (save.step or 0) < spans[-1].to_step for save in generation.saves)
+    seconds = sum(span.at - span.since - span.straggler_s for span in spans)
+    return sum(span.steps for span in spans), seconds - saves * blocking_s
 
 
-def _starts(run: Run, step_s: float) -> tuple[list[float], list[float]]:
-    """Until steps run at their pace: from each allocation's start, and from each fault within."""
-    starts: list[float] = []
-    restarts: list[float] = []
+def _slowdowns(generation: Generation, origin: float, step_s: float) -> Iterator[Fault]:
+    for is_slow, group in groupby(generation.spans, lambda span: span.straggler_s > 0):
+        if is_slow and (spell := list(group)):
+            steps_s = sum(span.steps for span in spell) * step_s
+            factor = 1 + sum(span.straggler_s for span in spell) / steps_s
+            since, until = spell[0].since, spell[-1].at
+            yield Fault(max(since - origin, 0.0), Kind.SLOWDOWN, factor, until - since)
+
+
+def _starts(run: Run, step_s: float) -> Iterator[tuple[bool, float | None]]:
+    """For each generation: whether it began an allocation, and its time until steps ran."""
     for allocation in run.allocations:
-        before: Generation | None = None
-        for generation in allocation.generations:
-            since = allocation.start if before is None else _noticed_at(before)
+        for before, generation in pairwise([None, *allocation.generations]):
+            assert generation is not None
+            since, took_s = _noticed_at(before) if before else allocation.start, None
             if generation.spans and since is not None:
-                back_at = generation.spans[0].at - generation.spans[0].steps * step_s
-                (restarts if before else starts).append(back_at - since)
-            before = generation
-    return starts, restarts
+                took_s = generation.spans[0].at - generation.spans[0].steps * step_s - since
+            yield before is None, took_s
 
 
 def _noticed_at(generation: Generation) -> float | None:

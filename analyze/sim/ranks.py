@@ -16,6 +16,8 @@ from keepstep.rules.facts import Fact
 from keepstep.rules.slowness import WINDOW
 from keepstep.wire import messages as wire
 
+# A model node stands for many, so it must not gather their blame: the rules would replace it.
+SOME_NODE = "some-node"
 _NEVER = math.inf
 _STARTING, _WAITING, _BETWEEN, _STEPPING, _SAVING, _EXITING = range(6)
 _SPELL_GROWTH = 1.1  # in a slow spell, reports grow this much further apart
@@ -53,6 +55,7 @@ class Ranks:
         self._step_s = self._usual_s = self._scenario.step_s
         self._work_s = [0.0] * len(nodes)
         self._are_timed = Kind.SLOWDOWN in scenario.kinds
+        self._homes = nodes if self._are_timed else [SOME_NODE]
         self._spell_from: int | None = None
         self.saved = (0, 0.0, 0.0)  # as of the last snapshot: steps, their time, and a straggler's
 
@@ -109,7 +112,7 @@ class Ranks:
         elif stage == _STARTING:
             self._stage = _WAITING
             for rank in self._ranks:
-                self._send(wire.Join(generation, rank, self.nodes[rank], True))
+                self._send(wire.Join(generation, rank, self._homes[rank], True))
                 self._send(wire.AskRestore(generation, rank))
         else:
             self._stage, code = _WAITING, 0 if self._left else wire.STOPPED_EXIT
@@ -144,11 +147,14 @@ class Ranks:
             self._stage = _BETWEEN
             for rank in self._ranks:
                 self._send(wire.Ready(generation, rank))
-        elif self.stuck:
-            pass  # with no answer, no node is blamed: a model node stands for many
         elif type(order) is wire.Probe:
+            ran, stack = not self.stuck, "" if self.stuck else f"at {now_s}"
             for rank in self._ranks:
-                self._send(wire.Probed(generation, rank, self.step, ran=True, stack=f"at {now_s}"))
+                self._send(
+                    wire.Probed(generation, rank, self.step, waiting=True, ran=ran, stack=stack)
+                )
+        elif self.stuck:
+            pass
         elif type(order) is wire.FinalSave:
             self._save(now_s)
         elif type(order) is wire.Release:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keepstep.analyze.sim.faults import Fault, Kind
-from keepstep.analyze.sim.ranks import Ranks
+from keepstep.analyze.sim.ranks import SOME_NODE, Ranks
 from keepstep.analyze.sim.scenario import Scenario
 from keepstep.analyze.sim.supply import Supply
 from keepstep.analyze.sim.tally import Ending, Tally
@@ -56,7 +56,7 @@ class World:
         self._dead: set[str] = set()
         self._silent = False  # some node is dead, and the coordinator has yet to notice
         self._slow: list[tuple[str, float, float]] = []  # a node, its factor, and until when
-        self._slowdowns = 0
+        self._slowdowns, self._was_slow = 0, False  # since the commit before the last
         self._repace_at = self._timeout_at = _NEVER
         self._hung_at: float | None = None
         self._end: actions.End | None = None
@@ -219,8 +219,8 @@ class World:
 
     def _fold(self, ranks: Ranks) -> None:
         """After a commit, or after a restore that is as good as one."""
-        if self._slow or not ranks.is_stepping:
-            self._last_commit = None
+        if self._was_slow or not ranks.is_stepping:
+            self._last_commit, self._was_slow = None, bool(self._slow)
             return
         scenario, step = self._scenario, self._live[-1].step
         calm_s = min(self._fault.at_s, self._until) - self._folded_s - self._now
@@ -235,7 +235,7 @@ class World:
         if not ranks.have_stepped:
             # The rules count failures since the last commit, so they must see one before a run
             # of failures with none.
-            calm_s -= scenario.lag_s
+            calm_s -= scenario.lag_s + 2 * busy_s / steps  # and it must be seen to step
             if self._next.at_s - self._fault.at_s < 1.01 * (
                 scenario.restart_s + scenario.lag_s + cycle_s
             ):
@@ -265,7 +265,7 @@ class World:
             self._slowdowns += 1
             until = self._now + fault.duration_s
             kept = [s for s in self._slow if s[0] != node or s[1] > fault.factor or s[2] > until]
-            self._slow = [*kept, (node, fault.factor, until)]
+            self._slow, self._was_slow = [*kept, (node, fault.factor, until)], True
             self._repace()
         elif kind is Kind.NODE_FAILURE and scenario.spares is not None:
             self._kill_node()
@@ -285,8 +285,7 @@ class World:
         if self._scenario.plain:
             self._inbox.append(facts.NodeLost(self._nodes[0], f"ended the job: {reason}"))
         else:
-            # No node is named: a model node stands for many, and must not gather their blame.
-            self._inbox.append(wire.Exited(self._generation, 0, "", 1, reason))
+            self._inbox.append(wire.Exited(self._generation, 0, SOME_NODE, 1, reason))
 
     def _kill_node(self) -> None:
         pool = self._coordinator.pool

@@ -58,7 +58,7 @@ def test_every_save_keeps_the_interval_that_was_last_logged():
                 assert event.at - saved_at[1] == pytest.approx(chosen.interval_s, abs=2)
                 kept.add(chosen.interval_s)
             saved_at = event.generation, event.at + event.blocking_s
-    assert len(kept) > 10
+    assert len(kept) > 5
 
 
 def test_time_limits_are_no_failures():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from keepstep.analyze import eventlog, ledger
@@ -58,8 +58,8 @@ def test_a_crash_strikes(faults, lag_s, lost):
 @pytest.mark.parametrize(
     ("changes", "after_s"),
     [
-        ({}, 90.6),
-        ({"deadlines_s": {"step": 20}}, 20.6),
+        ({}, 90),
+        ({"deadlines_s": {"step": 20}}, 20),
         ({"watchdog": False, "timeout_s": 600}, 600),
     ],
 )
@@ -87,7 +87,7 @@ def test_a_spare_starts_cold_and_spares_the_queue():
         ({}, Ending.FINISHED, 20),
         ({"refill": Refill.STOP}, Ending.OUT_OF_NODES, 0),
         ({"refill": Refill.BUDGET, "budget": 1}, Ending.OUT_OF_NODES, 20),
-        ({"refill": Refill.BUDGET, "budget": 2}, Ending.FINISHED, 40),
+        ({"refill": Refill.BUDGET, "budget": 2}, Ending.FINISHED, 20),
         # The first node is back at 650, and the second, needed at 860, at 900.
         ({"refill": Refill.REPAIR, "repair_s": 500}, Ending.FINISHED, 190 + 40),
     ],
@@ -98,7 +98,7 @@ def test_when_the_spares_run_out(changes, ending, requeue_s):
 
 
 def test_a_straggler_is_replaced_only_if_it_lasts_and_a_spare_waits():
-    lasting, brief = (Fault(150, Kind.SLOWDOWN, 3, seconds) for seconds in (1e4, 45))
+    lasting, brief = (Fault(150, Kind.SLOWDOWN, 3, seconds) for seconds in (1e4, 55))
     replaced, heard = run(job(lasting, spares=1, start_s=50))
     assert [event.cause for event in of(events.Interrupted, heard)] == ["straggler"]
     assert replaced.seconds["rework"] == 0
@@ -161,7 +161,8 @@ SEEDS = st.integers(0, 99).map(str)
 
 
 def quick(examples):
-    return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+    phases = [Phase.generate]  # shrinking takes minutes
+    return settings(max_examples=examples, derandomize=True, deadline=None, phases=phases)
 
 
 def assert_alike(one, other):

@@ -9,6 +9,7 @@ import json
 import shutil
 import tarfile
 import tempfile
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import keepstep
 from keepstep.ckpt import journal, manifest, shard
 from keepstep.events import log
-from keepstep.events.types import Committed
+from keepstep.events.types import Committed, Event
+from keepstep.wire.messages import Checkpoint
+from keepstep.wire.messages import Shard as StoredShard
 from support import analyzers, ranks
 from support.checkpoints import digest, events, folder, live_steps, restore, rewrite_manifest
 
@@ -88,6 +91,15 @@ def test_a_run_of_each_format_verifies_and_resumes(tmp_path, fixture):
     assert analyzers.document("checkpoints", "verify", run)["ok"]
     assert [event.step for event in events(run, Committed)] == [3]
     assert ranks.results(read, 2, run, gloo=True) == [([(3, 2), (4, 1)], True)] * 2
+
+
+def test_the_manual_names_every_event_and_field():
+    page = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
+    kinds = typing.get_args(Event)
+    records = (journal.Record, Checkpoint, manifest.Manifest, StoredShard, shard.Index, *kinds)
+    names = {field for record in records for field in record.__struct_fields__}
+    names |= {kind.__struct_config__.tag for kind in kinds}
+    assert {name for name in names if f"{name}`" not in page} == set()
 
 
 def rewrite_record(run, **fields):

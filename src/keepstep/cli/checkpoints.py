@@ -50,7 +50,12 @@ def command() -> None:
 @_run
 @_json
 def list_(run: Path, as_json: bool) -> None:
-    """Show each checkpoint, oldest first."""
+    """Show each checkpoint, oldest first.
+
+    \b
+    Example:
+      keepstep checkpoints list runs/a
+    """
     rows = [_describe(entry) for entry in _read(run).entries]
     if as_json:
         _print_json(checkpoints=rows)
@@ -90,6 +95,10 @@ def verify(run: Path, steps: tuple[str, ...], threads: int, as_json: bool) -> No
     """Read every byte against its checksum. Exits 1 if anything is damaged.
 
     Without a STEP, it checks all the checkpoints that a restore may use.
+
+    \b
+    Example:
+      keepstep checkpoints verify runs/a 12000
     """
     try:
         found = catalog.read(run)
@@ -132,7 +141,12 @@ def export_(
     force: bool,
     as_json: bool,
 ) -> None:
-    """Write one safetensors file, with every tensor whole."""
+    """Write one safetensors file, with every tensor whole.
+
+    \b
+    Example:
+      keepstep checkpoints export runs/a --only model -o model.safetensors
+    """
     if file and output:
         raise InputError("name the file once: as FILE or with --output")
     found = _read(run)
@@ -160,7 +174,12 @@ def export_(
 @_run
 @click.argument("step")
 def pin(run: Path, step: str) -> None:
-    """Keep a checkpoint until it is unpinned. The run may be live."""
+    """Keep a checkpoint until it is unpinned. The run may be live.
+
+    \b
+    Example:
+      keepstep checkpoints pin runs/a 12000
+    """
     checkpoint = amend.pin(run, step, pinned=True)
     click.echo(f"pinned step {checkpoint.step} ({checkpoint.name})")
 
@@ -169,7 +188,12 @@ def pin(run: Path, step: str) -> None:
 @_run
 @click.argument("step")
 def unpin(run: Path, step: str) -> None:
-    """Let a pinned checkpoint be deleted when its turn comes."""
+    """Let a pinned checkpoint be deleted when its turn comes.
+
+    \b
+    Example:
+      keepstep checkpoints unpin runs/a 12000
+    """
     checkpoint = amend.pin(run, step, pinned=False)
     click.echo(f"unpinned step {checkpoint.step} ({checkpoint.name})")
 
@@ -181,6 +205,10 @@ def rollback(run: Path, step: str) -> None:
     """Make the next start go on from STEP, which is verified first.
 
     Later checkpoints go into quarantine. STEP may itself be there, once it is whole again.
+
+    \b
+    Example:
+      keepstep checkpoints rollback runs/a 12000
     """
     checkpoint, later = amend.roll_back(run, step, _require_whole)
     click.echo(f"the next start goes on from step {checkpoint.step} ({checkpoint.name})")
@@ -194,7 +222,12 @@ def rollback(run: Path, step: str) -> None:
 @click.argument("new_run", type=_PATH)
 @_step
 def seed(source: Path, new_run: Path, step: str | None) -> None:
-    """Start NEW_RUN from a copy of a checkpoint. SOURCE is a run, or a checkpoint's folder."""
+    """Start NEW_RUN from a copy of a checkpoint. SOURCE is a run, or a checkpoint's folder.
+
+    \b
+    Example:
+      keepstep checkpoints seed runs/a runs/b --step 12000
+    """
     checkpoint = seeding.seed(_read(source).find(step), new_run, _require_whole)
     click.echo(f"{new_run} will start from step {checkpoint.step}")
 

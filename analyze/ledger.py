@@ -187,6 +187,8 @@ def _label_unknowns(ledger: Ledger, generations: list[Generation], *, certain: b
             ledger.seconds[part] = ledger.hours[part] = None
         elif any(blind):
             ledger.bounds[part] = AT_LEAST
+    if ledger.seconds[Part.STRAGGLER] is None and ledger.seconds[Part.SLOWDOWN]:
+        ledger.bounds[Part.SLOWDOWN] = AT_MOST  # stragglers are in it
     if ledger.seconds[Part.USEFUL] is None:
         ledger.allocated_goodput = None
     elif not certain:

@@ -95,8 +95,8 @@ def _interval(ledger: Ledger, saving_s: float, rework_s: float) -> Iterator[Leve
     if saving_s and rework_s:
         factor = (saving_s / rework_s) ** 0.5
         gain_s, bound = (saving_s**0.5 - rework_s**0.5) ** 2, None
-        how = "less" if factor > 1 else "more"
-        action = f"Save about {max(factor, 1 / factor):.2g} times {how} often (see ckpt-advise)"
+        how = f"{max(factor, 1 / factor):,.1f} times {'less' if factor > 1 else 'more'}"
+        action = f"Save {how} often, in hindsight (see ckpt-advise)"
     elif rework_s:
         gain_s, bound, action = rework_s, AT_MOST, "Save more often (see ckpt-advise)"
     elif (ledger.checkpoints.started or 0) > 1:

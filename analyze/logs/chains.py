@@ -1,28 +1,35 @@
 """Links the jobs that continue each other into runs."""
 
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from keepstep.analyze.timeline import Generation, Interruption, Run, Status
 from keepstep.events.types import Cause
 
 _SLACK_S = 5.0
+_MOST_OPEN = 500  # the latest runs that a job may continue
 
 
 @dataclass
 class Link:
     run: Run
+    family: str  # the job's name, or its files'; may be empty
     is_named: bool  # its files were named one by one, which says that they belong together
+    trained: list[Generation] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.trained = [g for g in self.run.generations() if g.first_step is not None]
 
     @property
-    def family(self) -> str:
-        return re.sub(r"\d+", "", self.run.name)
-
-    @property
-    def trained(self) -> list[Generation]:
-        return [g for g in self.run.generations() if g.first_step is not None]
+    def resumes_at(self) -> int | None:
+        """Where a job that continued this one would most likely begin."""
+        if not self.trained:
+            return None
+        saves = reversed(self.trained[-1].saves)
+        return next(
+            (s.step for s in saves if s.committed is not False), self.trained[-1].start_step
+        )
 
 
 def link(links: list[Link]) -> list[Run]:
@@ -32,39 +39,44 @@ def link(links: list[Link]) -> list[Run]:
         links = sorted(links, key=lambda link: link.trained[0].start_step or 0)
     chains: list[Link] = []
     for later in links:
-        scores = ((_kinship(chain, later), index) for index, chain in enumerate(chains))
-        score, index = max(scores, default=(0, 0))
+        recent = range(max(len(chains) - _MOST_OPEN, 0), len(chains))
+        score, index = max(((_kinship(chains[i], later), i) for i in recent), default=(0, 0))
         if score:
-            _append(chains[index].run, later.run)
+            chains.append(chains.pop(index))
+            _append(chains[-1].run, later.run)
+            chains[-1].trained += later.trained
         else:
             chains.append(later)
     for chain in chains:
         chain.run.notes += _gaps(chain)
         if not chain.run.dated:
             _lay_end_to_end(chain.run)
-    return [chain.run for chain in chains]
+    place = {id(link): index for index, link in enumerate(links)}
+    return [chain.run for chain in sorted(chains, key=lambda chain: place[id(chain)])]
 
 
 def _kinship(earlier: Link, later: Link) -> int:
     """0 if `later` does not continue `earlier`; otherwise, the higher the likelier."""
+    before, after = earlier.trained, later.trained
+    step = after[0].start_step if after else None
+    is_kin = bool(earlier.family) and earlier.family == later.family
+    is_meant = earlier.is_named and later.is_named
+    is_over = earlier.run.status is Status.FINISHED
+    is_next = bool(step) and step == earlier.resumes_at
+    if not (is_kin or is_meant or (is_next and not is_over)):
+        return 0
     end, start = earlier.run.allocations[-1].end, later.run.allocations[0].start
     if earlier.run.dated and later.run.dated and end and start and start < end - _SLACK_S:
         return 0
-    before, after = earlier.trained, later.trained
     if before and after and earlier.run.sources[0] != later.run.sources[0]:
         return 0
-    is_kin = earlier.family == later.family
-    is_meant = earlier.is_named and later.is_named
-    if not (after and (step := after[0].start_step)):
+    if not step:
         # Starting from nothing continues only a run that has nothing to resume from.
-        has_saved = any(s.committed is not False for g in before for s in g.saves)
-        is_over = earlier.run.status is Status.FINISHED or (has_saved and bool(after))
-        return 0 if is_over else int(is_meant or is_kin)
-    saved = {s.step for g in before for s in g.saves} | {g.start_step for g in before}
-    is_within = any((g.start_step or 0) < step <= (g.reach or g.last_step or 0) for g in before)
-    if step in saved:
-        return 4 + is_kin
-    return (1 + is_within + is_kin) * (is_meant or (is_kin and (is_within or not before)))
+        return 0 if is_over or (after and earlier.resumes_at) else 1
+    is_within = any((g.start_step or 0) <= step <= (g.reach or g.last_step or 0) for g in before)
+    if not (is_next or is_within or is_meant or not before):
+        return 0
+    return 1 + is_within + 2 * is_kin + 2 * is_next
 
 
 def _append(run: Run, later: Run) -> None:

@@ -48,6 +48,12 @@ class Job:
     def job_ids(self) -> list[str]:
         return self.printed_ids + self.named_ids
 
+    @property
+    def family(self) -> str:
+        """The name that the job's other attempts would share. Empty if it tells nothing."""
+        name = re.sub(r"[0-9]{4,}|[0-9_]+$", "", Path(self.stem).name).strip("-_.")
+        return "" if name == "slurm" else name or Path(self.stem).parent.name
+
 
 def read(
     paths: Sequence[str],
@@ -57,10 +63,12 @@ def read(
     progress: streams.Progress | None,
 ) -> list[Job]:
     pairs: defaultdict[str, list[tuple[Log, bool]]] = defaultdict(list)
-    for path, is_named in _paths(paths).items():
+    files = _paths(paths)
+    for path, is_named in files.items():
         name = streams.label(path)
         try:
-            marks = sieve.marks(streams.chunks(path, progress, sieve.BLOCK_BYTES), name, catalog)
+            chunks = streams.chunks(path, progress, sieve.BLOCK_BYTES)
+            marks = sieve.marks(chunks, name, catalog, len(files))
         except InputError as error:
             if is_named:
                 raise

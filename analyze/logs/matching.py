@@ -47,6 +47,8 @@ def check(rules: Iterable[Rule]) -> None:
 
 def block(data: bytes, catalog: Catalog) -> Block:
     """`data` holds no zero byte."""
+    if not data.isascii():
+        data = data.replace("\xa0".encode(), b" ")  # as a web page shows spaces
     # The header keeps polars from taking the first bytes for a compressed file's.
     lines = (
         pl.read_csv(

@@ -47,7 +47,8 @@ class Logs:
             attempts = [attempt for attempt in attempts if attempt not in claimed]
             if run := allocations.run_of(job, self._catalog, attempts, self._warn):
                 claimed.update(attempts if "sacct" in run.sources else ())
-                links.append(chains.Link(run, job.is_named))
+                family = attempts[0].name if "sacct" in run.sources else None
+                links.append(chains.Link(run, family or job.family, job.is_named))
             else:
                 unread.append(job.logs[0].name)
         advice = "no step, checkpoint or failure that keepstep knows; describe it with --patterns"

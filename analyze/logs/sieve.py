@@ -23,7 +23,7 @@ from keepstep.errors import InputError
 BLOCK_BYTES = 1 << 23
 MAX_LINE_BYTES = 1 << 24
 EXACT_LINES = 10_000  # of each rule; beyond them its lines are thinned
-_PER_DOUBLING = 1500  # step lines kept each time that their number doubles, roughly
+_EXACT_IN_ALL = 500_000
 _PROBE = 16  # in a steady stretch, the number is read from one step line in this many
 _EDGE_LINES = 300  # searched for a file's first and last time
 _THREADS = 2
@@ -33,8 +33,10 @@ class _LongLineError(Exception):
     pass
 
 
-def marks(chunks: Iterable[bytes], source: str, catalog: Catalog) -> list[Mark]:
-    sieve, found, line = _Sieve(catalog), list[Mark](), 1
+def marks(chunks: Iterable[bytes], source: str, catalog: Catalog, files: int = 1) -> list[Mark]:
+    """Among many `files`, each is thinned sooner."""
+    exact = min(EXACT_LINES, max(_EXACT_IN_ALL // files, 300))
+    sieve, found, line = _Sieve(catalog, exact), list[Mark](), 1
     first = last = None
     try:
         for block, lines_ended in _blocks(chunks, catalog):
@@ -68,6 +70,9 @@ def _blocks(chunks: Iterable[bytes], catalog: Catalog) -> Iterator[tuple[Block, 
     waiting = deque[Future[tuple[Block, int]]]()
     with ThreadPoolExecutor(_THREADS) as pool:
         for data in _whole_lines(chunks):
+            if data and not waiting and len(data) < BLOCK_BYTES // 2:
+                yield match(data)  # polars keeps its compiled patterns for each thread
+                continue
             while len(waiting) > (0 if data is None else _THREADS):
                 yield waiting.popleft().result()
             if data is None:
@@ -95,8 +100,8 @@ def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes | None]:
 
 
 class _Sieve:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, exact: int) -> None:
+        self._catalog, self._exact = catalog, exact
         self._seen = Counter[Rule]()
 
     def sift(self, block: Block, numbers: Rows) -> Iterator[Mark]:
@@ -117,14 +122,14 @@ class _Sieve:
 
     def _thin(self, lines: pl.Series, matched: dict[Rule, Rows]) -> dict[Rule, Rows]:
         self._seen.update({rule: len(rows) for rule, rows in matched.items()})
-        crowded = [rule for rule in matched if self._seen[rule] > EXACT_LINES]
+        crowded = [rule for rule in matched if self._seen[rule] > self._exact]
         if not crowded:
             return matched
         kept = dict(matched)
         events = _union(rows for rule, rows in matched.items() if _is_event(rule))
         for rule in crowded:
             if rule.kind is Kind.STEP:
-                stride = self._seen[rule] // _PER_DOUBLING
+                stride = 6 * self._seen[rule] // self._exact  # so their number grows as a logarithm
                 kept[rule] = _thin_steps(rule, lines, matched[rule], events, stride)
         steps = _union(rows for rule, rows in kept.items() if rule.kind is Kind.STEP)
         for rule in crowded:

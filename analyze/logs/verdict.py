@@ -43,14 +43,17 @@ def judge(
     if stopped_at is not None and activity.last_at is not None and activity.gap_s is not None:
         quiet_s = stopped_at - activity.last_at
     usual_s = max(3 * (activity.gap_s or 0), activity.longest_gap_s) + 60
-    is_stalled = None if quiet_s is None else quiet_s > usual_s
+    exits = [m for m in faults if role(m) is Role.SYMPTOM and _cause(m) is Cause.CRASH]
+    # Only in one file do the lines show that a task exited before Slurm's signal.
+    has_exited = verdict is not None and any(_source(m) == _source(verdict) for m in exits)
+    was_dead = None if quiet_s is None else quiet_s > usual_s or has_exited
     culprit = _culprit(faults, segment)
 
     if told and told.cause in (Cause.NODE_FAILURE, Cause.OUT_OF_MEMORY):
         is_sharper = culprit is not None and _cause(culprit) in (told.cause, Cause.HARDWARE)
         blow = _blow(culprit, faults) if culprit and is_sharper else told
         blow.node, blow.at = told.node or blow.node, blow.at or told.at
-    elif told and (told.planned or verdict) and not _overrules(culprit, is_stalled):
+    elif told and (told.planned or verdict) and not _overrules(culprit, told, was_dead):
         blow = _hang(told, activity, quiet_s) or told
     elif culprit and (told or not activity.is_finished or role(culprit) is not Role.ERROR):
         blow = _blow(culprit, faults)
@@ -68,6 +71,10 @@ def _signature(mark: Mark) -> Signature:
     assert mark.rule
     assert mark.rule.signature
     return mark.rule.signature
+
+
+def _source(mark: Mark) -> str:
+    return (mark.said or {}).get("source", "")
 
 
 def _cause(mark: Mark) -> Cause:
@@ -134,13 +141,13 @@ def _culprit(faults: list[Mark], segment: Segment) -> Mark | None:
     return next(iter([*roots, *telling, *errors[-1:], *crashes, *symptoms]), None)
 
 
-def _overrules(culprit: Mark | None, is_stalled: bool | None) -> bool:
+def _overrules(culprit: Mark | None, told: Interruption, was_dead: bool | None) -> bool:
     """Whether the job was dead already when the scheduler ended it."""
     if culprit is None or _cause(culprit) is Cause.UNKNOWN:
         return False
-    if _cause(culprit) in (Cause.NODE_FAILURE, Cause.HANG):
+    if not told.planned or _cause(culprit) in (Cause.NODE_FAILURE, Cause.HANG):
         return True
-    return role(culprit) is Role.ROOT if is_stalled is None else is_stalled
+    return role(culprit) is Role.ROOT if was_dead is None else was_dead
 
 
 def _hang(told: Interruption, activity: Activity, quiet_s: float | None) -> Interruption | None:
@@ -154,7 +161,7 @@ def _hang(told: Interruption, activity: Activity, quiet_s: float | None) -> Inte
 
 def _blow(mark: Mark, faults: list[Mark]) -> Interruption:
     said, signature, cause = mark.said or {}, _signature(mark), _cause(mark)
-    evidence = f"{said.get('source', '').rpartition('/')[2]}:{mark.line}: {said['text']}"
+    evidence = f"{_source(mark).rpartition('/')[2]}:{mark.line}: {said['text']}"
     planned = None if cause is Cause.UNKNOWN else cause in PLANNED
     blow = Interruption(mark.at, cause, planned, evidence, own_bug=signature.own_bug)
     # A timeout or a lost link is reported by the ranks that waited, and blames none of them.

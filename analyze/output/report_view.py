@@ -28,7 +28,7 @@ def view(report: Report, zone: Zone, most_rows: int) -> View:
     subtitle = (
         f"{count(len(run.allocations), 'allocation')}, "
         f"{count(len(ledger.interruptions), 'interruption')}, {status}. "
-        f"From {', '.join(map(_with_article, run.sources))}{alone}."
+        f"From {' and '.join(map(_with_article, run.sources))}{alone}."
     )
     tables = [
         _time(ledger),
@@ -47,7 +47,7 @@ def _with_article(source: str) -> str:
 
 def _headlines(ledger: Ledger) -> list[tuple[str, str, str]]:
     bound = ledger.bounds.get(Part.USEFUL)
-    return [
+    headlines = [
         ("Goodput", bounded(share(ledger.goodput), bound), GOODPUT),
         (
             "Allocated goodput",
@@ -60,6 +60,12 @@ def _headlines(ledger: Ledger) -> list[tuple[str, str, str]]:
             "from the first allocation's start to the end of the run",
         ),
     ]
+    if (useful := ledger.hours[Part.USEFUL]) is not None:
+        held = sum(hours or 0.0 for hours in ledger.hours.values()) + ledger.spare_hours
+        other = held - useful - (ledger.hours[Part.UNACCOUNTED] or 0.0)
+        meaning = f"on anything but useful steps, of {number(held)} allocated"
+        headlines.append((f"{ledger.unit}-hours lost", number(max(other, 0.0)), meaning))
+    return headlines
 
 
 def _time(ledger: Ledger) -> Table:

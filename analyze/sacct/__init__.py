@@ -60,13 +60,12 @@ def parse(
     for number, (source, chunks) in enumerate(files):
         sources[source] = None
         converter = Converter(Clock(zone, source), [])
-        skipped, rows, unit = converter.skipped, 0, "line"
+        skipped, jobs, rows, unit = converter.skipped, 0, 0, "line"
         for unit, dump, text in _tables(iter(chunks), source, columns, skipped):
-            typed = converter.convert(text)
-            rows += typed[0].height + typed[1].height
-            if len(skipped) > max(rows, _MAX_SKIPPED_AT_START) or (
-                text.height and not rows and skipped
-            ):
+            torn, typed = len(skipped), converter.convert(text)
+            jobs, rows = jobs + typed[0].height, rows + typed[0].height + typed[1].height
+            is_unreadable = not jobs and len(skipped) > torn
+            if is_unreadable or len(skipped) > max(rows, _MAX_SKIPPED_AT_START):
                 line, why = min(skipped)
                 raise InputError(f"{source}, {unit} {line}: {why}")
             # Steps of a JSON entry share its number, and must come after it.

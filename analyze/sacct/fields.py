@@ -181,6 +181,8 @@ def _exit_status(text: str) -> int | None:
 
 
 def _whole(text: str) -> int | None:
+    if re.fullmatch(r"\d(?:\.\d{1,9})?[Ee]\+0?\d", text, re.ASCII):  # from a spreadsheet
+        return round(float(text))
     return int(re.sub(r"\D", "", match[1])) if (match := _WHOLE.fullmatch(text)) else None
 
 

@@ -1,6 +1,7 @@
 """Cuts a text dump into tables of text, a block at a time, and notes the lines that fit no row."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
@@ -12,6 +13,7 @@ from keepstep.errors import InputError
 
 MAX_LINE_BYTES = 1 << 22
 _HEADER_WITHIN_LINES = 200  # a pasted prompt or a title may stand above it
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")  # as grep adds
 
 
 def split(
@@ -58,6 +60,8 @@ def _blocks(chunks: Iterable[bytes], source: str) -> Iterator[tuple[bytes, bool]
         data, rest = data[:cut], data[cut:]
         while b"\r" in data and b"\r\n" in data:
             data = data.replace(b"\r\r", b"\r").replace(b"\r\n", b"\n")
+        if b"\x1b" in data:
+            data = _COLOUR.sub(b"", data)
         if data:
             done += len(data)
             yield data, not following

@@ -9,6 +9,9 @@ from keepstep.errors import InputError
 NO_VALUE = ["", "Unknown", "None", "INVALID", "N/A", "NA", "NaN", "nan", "NaT", "NULL", "null", "-"]
 # SLURM_TIME_FORMAT=relative leaves out the date.
 RELATIVE = r"^(?:(?:Ystday|Tomorr|[A-Z][a-z]{2}|\d{1,2} [A-Z][a-z]{2}) )?\d\d:\d\d(?::\d\d)?$"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+# A spreadsheet's own count of days, from 1899-12-30.
+_SERIAL, _SERIAL_1970 = r"^[3-7][0-9]{4}(?:[.,][0-9]+)?$", 25569
 _SPREADSHEET = (
     r"^(?P<a>\d{1,4})[-/.](?P<b>\d{1,2})[-/.](?P<c>\d{1,4})[T ,]+(?P<hour>\d{1,2}):(?P<minute>\d\d)"
     r"(?::(?P<second>\d\d)(?:[.,]\d+)?)? ?(?P<half>[AaPp][Mm])? ?(?P<offset>Z|UTC|[+-]\d\d:?\d\d)?$"
@@ -52,6 +55,9 @@ class Clock:
         if first.str.contains("T", literal=True).any():
             wall = text.str.to_datetime("%Y-%m-%dT%H:%M:%S", strict=False, cache=False)
             wall = wall.dt.epoch("s")
+        elif (first.str.contains(_SERIAL) & first.str.contains("[.,][0-9]*[1-9]")).any():
+            days = text.str.extract(_SERIAL, 0).str.replace(",", ".").cast(pl.Float64)
+            wall = ((days - _SERIAL_1970) * 86400).round().cast(pl.Int64)
         else:
             fixed = text.cast(pl.Int64, strict=False)
         if wall.count() + fixed.count() < known:
@@ -64,6 +70,11 @@ class Clock:
         return instants.fill_null(_plausible(fixed)), later_s
 
     def _read_odd(self, text: pl.Series) -> pl.DataFrame:
+        # With a month's name, the order of day and month is plain.
+        for number, name in enumerate(_MONTHS, 1) if text.str.contains("[A-Za-z]{3}").any() else ():
+            word = rf"(?i:{name}[a-z]*)\.?"
+            for shape in (rf"(?P<d>\d\d?)[ -]{word}", rf"{word} (?P<d>\d\d?),?"):
+                text = text.str.replace(rf"^{shape}[ -](?P<y>\d{{4}})", f"${{y}}-{number}-${{d}}")
         parts = text.str.extract_groups(_SPREADSHEET).struct.unnest().with_columns(text=text)
         a, b, c, hour, minute, second = (
             pl.col(name).cast(pl.Int64, strict=False)

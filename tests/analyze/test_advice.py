@@ -105,6 +105,15 @@ def test_with_no_failure_the_prior_speaks_and_says_so():
     assert "--node-mtbf of 100.0 d a node" in found["inputs"]["mtbf_s"]["source"]
 
 
+def test_a_site_gives_the_prior(tmp_path):
+    (tmp_path / "site.toml").write_text('[health]\nnode_mtbf = "40d"\n')
+    found = advice(f"--cost 30 --nodes 80 --site {tmp_path / 'site.toml'}")
+    assert (found["mtbf_s"], "the site's prior" in found["inputs"]["mtbf_s"]["source"]) == (
+        DAY / 2,
+        True,
+    )
+
+
 def test_a_slow_first_save_does_not_skew_the_cost():
     log = Output().start().train(10).save(200).train(20).save(3)
     found = document("advise", "--log=-", "--mtbf=1d", stdin=log.train(30).text)

@@ -55,6 +55,8 @@ def blows(*script):
         ([600, WATCHDOG, "[rank3]: torch.distributed.DistBackendError: x", EXIT], "hang", "Watch"),
         ([600, WATCHDOG, 3000, TIME_LIMIT], "hang", "Watchdog"),
         ([7200, TIME_LIMIT], "hang", "no step for 2 h"),
+        ([ECC, EXIT, 1, CANCEL], "hardware", "ECC"),
+        ([OOM, CANCEL.replace("} ***", "} DUE TO JOB REQUEUE ***")], "out_of_memory", "Tried"),
         ([ECC, 7200, TIME_LIMIT], "hardware", "ECC"),
         (
             [1, TIME_LIMIT, "[rank1]: RuntimeError: DataLoader worker killed", IB],

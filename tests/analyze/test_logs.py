@@ -140,6 +140,15 @@ def test_chained_jobs_join_and_other_experiments_stay_apart(tmp_path):
     assert found["seconds"]["requeue"] == 900
 
 
+def test_jobs_with_slurms_default_names_join_only_where_the_steps_do(tmp_path):
+    log = Output()
+    for log.job, first, saved in ((11, 0, 0), (12, 0, 100), (13, 0, 70), (14, 100, 200)):
+        log.start(first).train(saved or 30)
+        (log.save() if saved else log).kill().wait(60).write(tmp_path / f"slurm-{log.job}.out")
+    names = [run["run"] for run in report(tmp_path)["runs"]]
+    assert names == ["slurm-11", "slurm-12 to slurm-14", "slurm-13"]
+
+
 def test_steps_that_no_log_shows_are_not_counted(tmp_path):
     log = Output(job=11)
     first = log.start().train(100).save().kill().write(tmp_path / "a-11.out")
@@ -203,6 +212,7 @@ def test_history_and_advice_take_causes_and_costs_from_logs(tmp_path):
         lambda text: b"\xef\xbb\xbf" + text.rstrip(),
         lambda text: text.decode().encode("utf-16"),
         gzip.compress,
+        lambda text: text.replace(b" ", "\xa0".encode()),
         lambda text: b"me@login:~$ cat slurm-7.out\n" + text.replace(b"Llama", b"\xff\xfe"),
         lambda text: text.replace(b"Starting job", b"\0" * 5000 + b"Starting job"),
         lambda text: text.replace(b"[rank0]:", b" 12: [default3]:[rank51]:"),
@@ -333,7 +343,7 @@ def test_a_users_own_format_and_signature(tmp_path):
         ("[[format]]\nname = 'a'\nstep = '(?<=x)(?P<step>1)'", "look-around"),
         ("[[format]]\nname = 'a'\nfinish = '.*'", "matches an empty line"),
         ('[[format]]\nname = "a"\nstep = "\\d"', "single quotes"),
-        ("[[signature]]\nname = 'a'\npattern = 'x'\ncause = 'gremlins'", "gremlins"),
+        ("[[signature]]\nname = 'a'\npattern = 'x'\ncause = 'gremlins'", "choose from cancelled"),
         ("#" * (1 << 21), "limit of 1 MiB"),
     ],
     ids=range(9),
@@ -356,8 +366,7 @@ def test_what_is_no_log_is_refused(tmp_path):
 def test_thinning_and_block_size_change_no_count_and_hardly_any_time(dialect, monkeypatch):
     text = three_attempts(dialect)[0].text
     exact = of_text(text)
-    monkeypatch.setattr(sieve, "EXACT_LINES", 50)
-    monkeypatch.setattr(sieve, "_PER_DOUBLING", 20)
+    monkeypatch.setattr(sieve, "EXACT_LINES", 100)
     monkeypatch.setattr(sieve, "BLOCK_BYTES", 20_011)
     assert len(sieve.marks([text], "log", log_formats.load())) < 300
     thin = of_text(text)

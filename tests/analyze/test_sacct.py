@@ -7,6 +7,7 @@ import json
 import re
 import time
 from collections import Counter
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -117,19 +118,26 @@ def reordered(lines):
     return "\n".join("|".join(reversed(line.split("|"))) for line in lines)
 
 
-def american(lines):
-    dated = re.compile(r"(\d{4})-(\d\d)-(\d\d)T0(\d:\d\d:\d\d)")
-    return as_csv(dated.sub(r"\2/\3/\1 \4 AM", line) for line in lines)
+def dated(spell):
+    def form(lines):
+        stamp = re.compile(r"\d{4}-\d\d-\d\dT[\d:]{8}")
+        return as_csv(stamp.sub(lambda m: spell(datetime.fromisoformat(m[0])), x) for x in lines)
+
+    return form
 
 
 FORMS = {
+    "month names": dated(lambda at: f"{at:%d-%b-%Y %H:%M:%S}"),
+    "month names first": dated(lambda at: f"{at:%B %d, %Y %I:%M:%S %p}"),
+    "serial dates": dated(lambda at: f"{(at - datetime(1899, 12, 30)) / timedelta(days=1):.8f}"),
+    "colours": lambda lines: "\n".join(lines).replace("FAIL", "\x1b[01;31m\x1b[KFAIL\x1b[m"),
     "trailing delimiter": lambda lines: "|\n".join([*lines, ""]),
     "unit separator": lambda lines: "\n".join(lines).replace("|", "\x1f"),
     "long delimiter": lambda lines: "\n".join(lines).replace("|", "^|^"),
     "csv": as_csv,
     "tsv": lambda lines: as_csv(lines, delimiter="\t"),
     "semicolons, all quoted": lambda x: "sep=;\n" + as_csv(x, delimiter=";", quoting=csv.QUOTE_ALL),
-    "spreadsheet dates": american,
+    "spreadsheet dates": dated(lambda at: f"{at:%m/%d/%Y %I:%M:%S %p}"),
     "other order": reordered,
     "windows": lambda lines: "\r\n".join(lines).encode("utf-8-sig"),
     "powershell": lambda lines: "\r\n".join(lines).encode("utf-16"),
@@ -213,13 +221,14 @@ def test_a_dump_without_duplicates_or_steps_gets_the_command_to_run(version):
         (b"JobID|Start\n1|None", "no State column"),
         (b"JobID,State,Start\n1,FAILED,01/02/2025 10:00", "which is the day"),
         (b"JobID State\n1 FAILED", "set apart by spaces"),
+        (b"JobID|State|End\n1|FAILED|soon\n1.0|FAILED|soon", "line 2: End is 'soon'"),
         (b"PK\x03\x04....", "Excel workbook"),
         (b'{"jobs": [\n{"job_id": }]}', "line 2: the JSON is broken"),
         (b'{"jobs": [' + b"[" * 100_000 + b"]" * 100_000 + b"]}", "nested"),
         (b"JobID|State\n" + b"1" * (5 << 20), "limit of 4 MiB"),
         (b'{"jobs": [{"array": {"job_id": 1, "task": "0x' + b"f" * 1_100_000 + b'"}}]}', "tasks"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_input_is_named(text, complaint):
     said = refusal("history", "--sacct=-", stdin=text)

@@ -1,5 +1,6 @@
 """`ckpt-advise`, which is also `keepstep advise`."""
 
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -15,6 +16,7 @@ from keepstep.cli.report import (
     source_options,
 )
 from keepstep.config.policy import Interval
+from keepstep.units import parse_duration
 
 
 @click.command()
@@ -29,6 +31,7 @@ from keepstep.config.policy import Interval
 @click.option("--time-limit", "limit_s", type=POSITIVE_DURATION, help="Of one allocation.")
 @click.option("--nodes", type=click.IntRange(1, 10**7), metavar="N", help="The size to advise for.")
 @click.option("--node-mtbf", "node_mtbf_s", type=POSITIVE_DURATION, help="The prior, for a node.")
+@click.option("--site", envvar="KEEPSTEP_SITE", metavar="NAME|FILE", help="Take the prior from it.")
 @click.option("--at", type=Parsed("interval", Interval.parse), help="Price this interval.")
 @repeated("--count", metavar="CAUSE", text="Count these too: a cause, ambiguous or bugs.")
 @repeated("--ignore", metavar="CAUSE", text="Do not count these causes.")
@@ -50,7 +53,9 @@ def command(runs: tuple[str, ...], **given: Any) -> None:
     if given["value"] and given["as_json"]:
         raise click.UsageError("give --value or --json, not both")
     from keepstep.analyze.advise.advice import FLAGS, Question, advise
+    from keepstep.analyze.advise.figures import Figure
     from keepstep.analyze.output import advice_view, documents, exports, terminal
+    from keepstep.config import site
 
     is_piped = check_outputs(runs, given)
     question = Question(
@@ -60,6 +65,8 @@ def command(runs: tuple[str, ...], **given: Any) -> None:
         ignore=listed(given["ignore"]),
         backtest=given["backtest"],
     )
+    if given["site"] and (typed := site.load(given["site"]).health.node_mtbf) is not None:
+        question = replace(question, prior=Figure(parse_duration(str(typed)), "the site's prior"))
     advice = advise(question, read(runs, given)[1] if runs or names_records(given) else None)
     if given["value"] == "steps" and advice.interval_steps is None:
         raise click.UsageError("--value steps needs --step-time, or a source that shows steps")

@@ -13,7 +13,7 @@ from enum import StrEnum
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -269,7 +269,10 @@ def _parse(text: str, source: str) -> Catalog:
         advice = "; put patterns in 'single quotes'" if "Unescaped" in str(error) else ""
         raise InputError(f"{source}: is not TOML: {error}{advice}") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{source}: {error}") from None
+        choices = {".cause`": get_args(_Cause), ".role`": tuple(Role)}
+        known = (", ".join(words) for key, words in choices.items() if str(error).endswith(key))
+        advice = "".join(f"; choose from {words}" for words in known)
+        raise InputError(f"{source}: {error}{advice}") from None
     rules = [rule for form in file.format for rule in _rules(form, source)]
     for signature in file.signature:
         origin = f"{source}: signature {signature.name!r}"

@@ -21,6 +21,7 @@ from keepstep.ckpt.stateful import Replicated, has_state_dict
 from keepstep.ckpt.tree import MAPPINGS, SEQUENCES, Capture, State, mapping_node, sequence_node
 
 _AT_ONCE = 256  # tensors, which then stay in the cache from one look to the next
+_FEW = 8  # items, as in one parameter's optimizer state, which may be marked one by one
 _SEQUENCE_TYPES = frozenset(SEQUENCES.values())
 _EXACT_KEYS = frozenset({str, int})  # of these, equal means the same
 
@@ -78,7 +79,7 @@ class Recapture:
         if node[0] == "array":
 
             def array(value: Any) -> Any:
-                self._found.append(value)
+                self._found.append(value.value if type(value) is Replicated else value)
                 return node
 
             return array
@@ -103,7 +104,9 @@ class Recapture:
         if not _EXACT_KEYS.issuperset(kinds):
             return _changed
         all_text = int not in kinds
-        flat = all(type(item) is list and item[0] == "array" for item in items)
+        flat = len(items) > _FEW and all(
+            type(item) is list and item[0] == "array" for item in items
+        )
         parts = [] if flat else [self._compile(item) for item in items]
 
         def again(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """A save reuses what it learnt in the one before, so each way for that to go stale is tried."""
 
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 import keepstep
+from keepstep.ckpt import saver
+from support import models, ranks
 from support.checkpoints import digest
 
 
@@ -72,6 +75,38 @@ def test_the_next_save_sees(saving, change):
     held["layer"] = layer
     checkpoints.restore()
     assert form(held) == expected
+
+
+@pytest.mark.parametrize("change", ["new memory", "reshaped", "a number", "renamed", "swapped"])
+def test_among_many_tensors_the_next_save_sees(saving, change):
+    checkpoints, held = saving
+    held.clear()
+    held.update({name: torch.rand(4, 4) for name in [*map(str, range(300)), "a", "b", "z"]})
+    for _ in range(2):
+        checkpoints.save(0)
+    CHANGES[change](held)
+    expected = form(held)
+    checkpoints.save(0)
+    held.clear()
+    checkpoints.restore()
+    assert form(held) == expected
+
+
+def count_captures(rank, run, spread):
+    state = models.trainer(spread)
+    with (
+        mock.patch.object(saver, "Capture", wraps=saver.Capture) as capture,
+        keepstep.Checkpointer(run, state) as checkpoints,
+    ):
+        for step in range(3):
+            models.take_step(state)
+            checkpoints.save(step)
+    return capture.call_count
+
+
+@pytest.mark.parametrize("spread", ["ddp", "fsdp"])
+def test_ordinary_training_is_taken_apart_only_once(tmp_path, spread):
+    assert ranks.results(count_captures, 2, tmp_path, spread, gloo=True) == [1, 1]
 
 
 def test_no_array_is_kept_alive_between_saves(saving):

@@ -6,6 +6,8 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from keepstep.analyze import eventlog, exposure, ledger, sacct
 from keepstep.analyze.advise import failures
 from keepstep.analyze.sim.faults import Fault, Kind, Listed
@@ -30,8 +32,8 @@ def of_sacct(
     timed = exposure.table(Timeline([], attempts)).drop_nulls("seconds")
     if not timed["seconds"].sum():
         raise InputError(f"{name}: shows no running time")
-    sizes = timed.filter(timed["nodes"] > 0).group_by("nodes").sum().rows(named=True)
-    usual = max(sizes, key=lambda size: size["nodes"] * size["seconds"])["nodes"] if sizes else None
+    sizes = timed.filter(timed["nodes"] > 0).group_by("nodes").agg(pl.sum("seconds")).rows()
+    usual = max(sizes, key=lambda size: (size[0] * size[1], size))[0] if sizes else None
     size = nodes or usual or 1
     spells = failures.spells(timed, failures.is_counted((), ()), usual or size)
     times_s = spells.node_s_until(spells.end[spells.failed]) / size

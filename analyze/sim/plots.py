@@ -9,6 +9,7 @@ from keepstep.analyze.output.views import View, duration, share
 from keepstep.analyze.sim import stragglers, views
 from keepstep.analyze.sim.experiments import Results
 from keepstep.analyze.sim.runs import Summary
+from keepstep.analyze.sim.tally import FRACTIONS
 
 Curves = Mapping[str, Sequence[tuple[float, float]]]
 _COLOURS = ("useful", "rework", "checkpoint", "straggler")
@@ -97,7 +98,9 @@ def _shares(named: Sequence[tuple[str, Summary]], left: int) -> Chart:
         for part, fraction in summary.fractions.items():
             if fraction >= 0.0005:
                 style, width = _STYLES.get(part, part), x(done + fraction) - x(done)
-                tip, chart.legend[style] = f"{part}: {share(fraction)}", part
+                tip = f"{part}: {share(fraction)}"
                 chart.add("rect", style, tip, x=x(done), y=top, width=width, height=_PITCH - 6)
             done += fraction
+    drawn = {shape.style for shape in chart.shapes}
+    chart.legend = {s: part for part in FRACTIONS if (s := _STYLES.get(part, part)) in drawn}
     return chart

@@ -18,6 +18,7 @@ from keepstep.units import format_duration
 MOST_EVENTS = 10_000_000  # faults and saves, over all the runs: about half an hour
 _MOST_STEPS = 1e13  # beyond it, the clock cannot tell one step from the next
 _HOPELESS = 1e-3  # the chance that a start reaches its first commit
+_PATIENCE = 300  # times the faults that a run is expected to meet
 _WINDOW = 2  # times the work, where a hang may never end
 
 
@@ -100,10 +101,11 @@ def simulate(
     runs = 1 if isinstance(scenario.trace, Listed) else runs
     scenario = _bounded(scenario)
     _refuse_the_hopeless(scenario)
-    _refuse_the_endless(scenario, runs, heard=listen is not None)
+    faults = _refuse_the_endless(scenario, runs, heard=listen is not None)
+    most = _PATIENCE * (faults + _PATIENCE)
     tallies = []
     for run in range(runs):
-        tally = World(scenario, run_seed(seed, run), None if run else listen).run()
+        tally = World(scenario, run_seed(seed, run), None if run else listen).run(most)
         if tally.ending is Ending.NEVER:
             raise NeverFinishesError(tally.reason)
         if not tally.wall_s:
@@ -119,15 +121,19 @@ def run_seed(seed: int, run: int) -> str:
 def _bounded(scenario: Scenario) -> Scenario:
     is_blind = Kind.HANG in scenario.kinds and not (scenario.policy.watchdog or scenario.timeout_s)
     if is_blind and scenario.duration_s is None:
-        return replace(scenario, duration_s=_WINDOW * scenario.steps * scenario.step_s)
+        return replace(scenario, duration_s=_WINDOW * (scenario.work_s or 0.0))
     return scenario
+
+
+def _work_s(scenario: Scenario) -> float:
+    return scenario.steps * scenario.step_s if scenario.work_s else math.inf
 
 
 def _first_commit_s(scenario: Scenario) -> float:
     """From a fault, with an automatic interval taken as the best."""
     costs = scenario.costs
     interval_s = max(scenario.interval_s or interval.best_interval_s(costs), scenario.step_s)
-    compute_s = min(interval_s, scenario.work_s or math.inf) * scenario.pace
+    compute_s = min(interval_s, _work_s(scenario)) * scenario.pace
     return costs.restart_s + compute_s + costs.blocking_s + costs.lag_s
 
 
@@ -150,6 +156,12 @@ def _refuse_the_hopeless(scenario: Scenario) -> None:
             f"a start, a step, a save and its commit take {format_duration(least_s)}, "
             f"and the time limit is {format_duration(scenario.limit_s)}"
         )
+    step_s = scenario.step_s * scenario.pace
+    if step_s >= (deadline_s := scenario.policy.deadlines_s.get("step", math.inf)):
+        raise NeverFinishesError(
+            f"a step takes {format_duration(step_s)}, and so outlasts its deadline of "
+            f"{format_duration(deadline_s)}"
+        )
     if _chance(scenario) < _HOPELESS:
         raise NeverFinishesError(
             f"it needs {format_duration(_first_commit_s(scenario))} without a fault to restart, "
@@ -158,32 +170,42 @@ def _refuse_the_hopeless(scenario: Scenario) -> None:
         )
 
 
-def _refuse_the_endless(scenario: Scenario, runs: int, *, heard: bool) -> None:
-    """By a rough count, which errs high."""
-    trace, costs = scenario.trace, scenario.costs
-    best_s = interval.best_interval_s(costs)
-    interval_s = max(scenario.interval_s or best_s, scenario.step_s, costs.lag_s)
-    cycle_s = interval_s + costs.blocking_s
-    wall_s = (scenario.work_s or math.inf) * cycle_s / interval_s / _chance(scenario)
+def _rough_wall_s(scenario: Scenario, cycle_s: float) -> float:
+    trace = scenario.trace
+    start_s = max(scenario.restart_s, scenario.start_s or 0.0)
+    wall_s = _work_s(scenario) * cycle_s / (cycle_s - scenario.blocking_s) / _chance(scenario)
+    wall_s += start_s + scenario.lag_s + scenario.exit_s
     if isinstance(trace, Drawn) and Kind.SLOWDOWN in trace.kinds:
         wall_s *= 1 + (trace.factor - 1) * min(trace.duration_s / trace.mtbf_s, 1)
-    faults = min(wall_s, scenario.duration_s or math.inf) / trace.mtbf_s
-    faults = len(trace.listed) if isinstance(trace, Listed) else faults
-    requeues = wall_s / (scenario.limit_s or math.inf) if scenario.work_s else 0.0
-    if scenario.spares is not None or scenario.limit_s or scenario.plain:
-        wall_s += (faults + requeues) * (scenario.queue_s + scenario.repair_s)
-    wall_s = min(wall_s, scenario.duration_s or math.inf)
+    starts = wall_s / (scenario.limit_s or math.inf) if scenario.work_s else 0.0
+    if scenario.kinds != {Kind.SLOWDOWN}:
+        starts += len(trace.listed) if isinstance(trace, Listed) else wall_s / trace.mtbf_s
+    if scenario.spares is not None or scenario.limit_s:
+        start_s += scenario.queue_s + scenario.repair_s
+    wall_s += starts * start_s if start_s and starts else 0.0
+    return min(wall_s, scenario.duration_s or math.inf)
+
+
+def _refuse_the_endless(scenario: Scenario, runs: int, *, heard: bool) -> float:
+    """By a rough count, which errs high. Returns the faults that it expects in one run."""
+    trace, costs = scenario.trace, scenario.costs
+    interval_s = scenario.interval_s or interval.best_interval_s(costs)
+    cycle_s = (
+        max(interval_s, scenario.step_s, costs.lag_s, costs.blocking_s / 1e9) + costs.blocking_s
+    )
+    wall_s = _rough_wall_s(scenario, cycle_s)
     if wall_s / scenario.step_s > _MOST_STEPS:
         raise InputError(
             f"{format_duration(wall_s)} hold more than {_MOST_STEPS:g} steps of "
             f"{format_duration(scenario.step_s)}; give a longer --step-time, or less --work"
         )
-    unfolded = runs if not scenario.is_periodic else int(heard)
-    events = runs * (faults if isinstance(trace, Listed) else wall_s / trace.mtbf_s)
-    events += unfolded * wall_s / cycle_s
+    faults = len(trace.listed) if isinstance(trace, Listed) else wall_s / trace.mtbf_s
+    is_folded = scenario.is_periodic and Kind.SLOWDOWN not in scenario.kinds
+    events = runs * faults + (heard if is_folded else runs) * wall_s / cycle_s
     events += runs * wall_s * (1 / (scenario.limit_s or math.inf) + bool(scenario.drift) / 3600)
     if events > MOST_EVENTS:
         raise InputError(
             f"that is about {events:.2g} faults and saves to simulate, and the limit is "
             f"{MOST_EVENTS:,}; lower --runs, --work or --duration"
         )
+    return faults

@@ -55,6 +55,7 @@ FLAGS = {
     "deadlines_s": "--deadline",
     "watchdog": "--no-watchdog",
 }
+_PHASES = ("startup", "restore", "first_step", "step", "checkpoint", "exit", "node")
 _USUAL_STEP_S = 2.0
 _INTERVALS = 500  # in the default work
 
@@ -75,7 +76,7 @@ def scenario(given: Settings, beneath: Settings | None = None) -> Scenario:
     if isinstance(interval, Interval) and interval.steps and "step_s" not in known:
         raise InputError("--interval in steps needs --step-time")
     best_s = best_interval_s(Costs(trace.mtbf_s, known["blocking_s"], known.get("lag_s", 0.0)))
-    interval_s = getattr(interval, "seconds", None) or best_s
+    interval_s = getattr(interval, "seconds", None) or round(best_s, -2) or best_s
     work: Interval | None = known.get("work")
     if "duration_s" in given and "work" not in given:
         work = None
@@ -114,6 +115,11 @@ def _check(given: Settings) -> None:
         raise InputError("beside --mtbf, --node-mtbf is the site's prior, and needs --nodes")
     if "mtbf_s" in given and "trace" in given:
         raise InputError("--mtbf and --trace both say when faults come; give only one")
+    if unknown := set(given.get("deadlines_s", ())) - set(_PHASES):
+        raise InputError(
+            f"--deadline: a simulated job has no phase {min(unknown)[:40]!r}, "
+            f"only {', '.join(_PHASES)}"
+        )
     if given.get("plain"):
         for name in ("spares", "deadlines_s", "watchdog"):
             if name in given:

@@ -19,6 +19,8 @@ _MOST_TITLE_LINES = 30
 _START, _END = "start", "end"
 _ABSENT = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_COMMENT = re.compile(r'[\s"]*(```|#(?!#|N/A|[A-Z/0]+[!?]))')  # but not a spreadsheet's #REF!
+_SERIAL_DAYS = (30_000, 80_000)  # a spreadsheet's dates, from 1982 on
 _HEADING = re.compile(r"(time|kind|factor|duration)[ _]*(?:[(\[]?(s|m|min|h|d)[)\]]?)?")
 _UNIT_S = {None: 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -58,7 +60,7 @@ def _lines(data: bytes) -> list[str]:
 
 def _cells(line: str, delimiter: str) -> list[str]:
     line = line.lstrip("\ufeff")
-    if line.lstrip(' \t"').startswith("#"):
+    if _COMMENT.match(line):
         return []
     line = line.strip() if delimiter == " " else line
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -80,7 +82,7 @@ class _Table:
             for delimiter in sorted(_DELIMITERS, key=lambda d: (d == " ", -line.count(d))):
                 cells = _cells(line, delimiter)
                 table = cls(delimiter, index + 1, cells)
-                if "time" in table._names and ("kind" in table._names or len(cells) == 1):
+                if "kind" in table._names or table._names == ["time"]:
                     return table
                 if not titled and _is_row(cells):
                     return cls(delimiter, index, list(_COLUMNS))
@@ -88,6 +90,8 @@ class _Table:
         return None
 
     def read(self, lines: list[str], name: str) -> Listed:
+        if "time" not in self._names:
+            raise InputError(f"{name}, line {self._first}: has no column named time")
         if twice := next((n for n in _COLUMNS if self._names.count(n) > 1), None):
             raise InputError(f"{name}, line {self._first}: has two columns named {twice}")
         rows = list(itertools.islice(self._rows(lines, name), MOST_FAULTS + 3))
@@ -104,6 +108,11 @@ class _Table:
         if rows and rows[0][1] and _START not in marks:
             raise InputError(f"{name}: has dates, so it needs a row of kind `start` to count from")
         start = marks.get(_START, 0.0)
+        if _SERIAL_DAYS[0] < start < _SERIAL_DAYS[1] and "time" in self._headings:
+            raise InputError(
+                f"{name}: the start, {start:g}, may be seconds or a spreadsheet's date; "
+                "name the column time_s or time_d"
+            )
         end = marks.get(_END, max((fault.at_s for fault in faults), default=start))
         for number, _, _, fault in rows:
             if not start <= fault.at_s <= end:
@@ -122,6 +131,8 @@ class _Table:
                 if any(cells[len(self._names) :]):
                     raise InputError(f"has more than {len(self._names)} fields")
                 row = {n: c for n, c in zip(self._names, cells, strict=False) if c not in _ABSENT}
+                if "kind" not in row and "kind" in self._names[: len(cells)]:
+                    raise InputError("has no kind")
                 mark = row.pop("kind") if row.get("kind") in (_START, _END) else ""
                 yield number, bool(_DATE.match(row.get("time", ""))), mark, self._fault(row)
             except (InputError, csv.Error) as error:
@@ -130,6 +141,10 @@ class _Table:
     def _fault(self, row: dict[str, str]) -> Fault:
         if "time" not in row:
             raise InputError("has no time")
+        if re.match(r"\d+[/.]\d+[/.]\d|\d+ [a-z]{3,} \d", row["time"]):
+            raise InputError(
+                f"{row['time'][:40]!r} is no duration, nor a date like 2025-01-31 09:30"
+            )
         at_s = _instant(row["time"]) if _DATE.match(row["time"]) else self._seconds(row, "time")
         kind = parse_kind(row.get("kind", Kind.CRASH))
         if kind is not Kind.SLOWDOWN:

@@ -39,9 +39,7 @@ class World:
         every_step: bool = False,
     ) -> None:
         self._scenario, self._listen = scenario, listen
-        # A step that outlasts its deadline must be seen to.
-        slowest_s = scenario.step_s * scenario.pace * (1 + scenario.drift)
-        self._every_step = every_step or slowest_s >= scenario.deadlines_s.get("step", _NEVER)
+        self._every_step = every_step
         self._faults = scenario.trace.faults(seed)
         self._fault, self._next = next(self._faults, _NO_FAULT), next(self._faults, _NO_FAULT)
         self._supply, self._tally = Supply(scenario), Tally()
@@ -58,6 +56,7 @@ class World:
         self._slow: list[tuple[str, float, float]] = []  # a node, its factor, and until when
         self._slowdowns, self._was_slow = 0, False  # since the commit before the last
         self._repace_at = self._timeout_at = _NEVER
+        self._hopeless = ""  # why
         self._hung_at: float | None = None
         self._end: actions.End | None = None
         self._folds = scenario.is_periodic and not (listen or self._every_step)
@@ -80,14 +79,15 @@ class World:
             actions.End: self._note_end,
         }
 
-    def run(self) -> Tally:
+    def run(self, most_faults: float = _NEVER) -> Tally:
+        self._most_faults = most_faults
         tally, memory, spares = self._tally, Memory(attached=True), self._scenario.spares or 0
         while True:
             began_s = self._now + self._folded_s
             end = self._allocation(memory, spares)
             tally.spare_s += spares * (self._now + self._folded_s - began_s)
-            if self._starts > HOPELESS:
-                return self._close(Ending.NEVER, f"{HOPELESS:,} starts in a row saved nothing")
+            if self._hopeless:
+                return self._close(Ending.NEVER, self._hopeless)
             if end.outcome is Outcome.FINISHED:
                 return self._close(Ending.FINISHED, "")
             if end.outcome is Outcome.FAILED:
@@ -165,6 +165,9 @@ class World:
             self._stop()
         elif at == fault_at:
             self._strike(self._take_fault())
+            if self._tally.faults > self._most_faults:
+                self._hopeless = f"it has met {self._tally.faults:,} faults, and hardly moves"
+                self._stop()
         elif at == self._repace_at:
             self._repace()
         elif at == self._timeout_at:
@@ -391,6 +394,7 @@ class World:
             self._freeze(self._ranks, writers_too=True)
         self._starts += 1
         if self._starts > HOPELESS:
+            self._hopeless = f"{HOPELESS:,} starts in a row saved nothing"
             self._stop()
 
     def _clear(self, action: actions.Clear) -> None:

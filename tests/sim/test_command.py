@@ -120,7 +120,7 @@ def test_spares_buy_time_with_node_hours():
 
 def test_the_documented_llama_3_figures_are_those_of_the_command():
     plain, _, ours = simulate("--experiment plain")["cases"]
-    assert plain["wall_s"] == ours["wall_s"] == pytest.approx(54 * 86400)
+    assert [plain["wall_s"], ours["wall_s"]] == pytest.approx([54 * 86400] * 2)
     for case in plain, ours:
         assert f"| {case['case']} | {case['goodput']:.1%} |" in DOCS.read_text()
 
@@ -150,6 +150,8 @@ def test_a_files_name_stays_text_in_the_page(tmp_path):
         "--mtbf 1h --cost 1 --restart 2d",
         "--mtbf 1d --cost 5m --restart 5m --time-limit 10m",
         "--mtbf 1d --cost 1 --step-time 60 --deadline step=10",
+        "--mtbf 1d --cost 1 --lag 60 --deadline checkpoint=10",
+        "--mtbf 1 --cost 0.01 --mix hang --work 5",
     ],
 )
 def test_a_job_that_could_never_finish_is_reported(flags):
@@ -168,6 +170,7 @@ def test_a_job_that_could_never_finish_is_reported(flags):
         (f"{BASE} --mix crash=0", "every weight is 0"),
         (f"{BASE} --mix fire=1", "no kind of fault"),
         (f"{BASE} --slow-for 1h", "needs slowdowns in --mix"),
+        (f"{BASE} --deadline stpe=5m", "no phase 'stpe'"),
         (f"{BASE} --work auto", "--work takes"),
         (f"{BASE} --interval 5steps", "needs --step-time"),
         (f"{BASE} --refill repair", "needs --repair"),

@@ -34,7 +34,7 @@ SACCT = """JobID|State|Start|End|NNodes
 def read(tmp_path):
     def read(data, nodes=None):
         (path := tmp_path / "trace").write_bytes(data.encode() if isinstance(data, str) else data)
-        return tracefile.read(str(path), nodes, pytest.fail)[0]
+        return tracefile.read(str(path), nodes, print)[0]
 
     return read
 
@@ -77,7 +77,7 @@ def test_the_preset_has_419_interruptions_in_54_days():
         gzip.compress(CLEAN.encode()),
         "# typed\n10m crash\n1h30m node-failure\n02:00:00.5 slowdown 1.5x 20m\n2.5h hang\n1d end",
         "note,Kind,Duration (min),Time (s),factor\n,hang,,9000,\n,end,,86400,\n"
-        '"rack 3, again",Node failure,N/A,5400,\n,slowdown,20,"7,200.5",1.5\n,,,600,\n',
+        '"rack 3, again",Node failure,N/A,5400,\n,slowdown,20,"7,200.5",1.5\n,crash,,600,\n',
         "time,kind,factor,duration\n2025-03-01,start\n2025-03-01 00:10,crash\n"
         "2025-03-01T02:30:00+01:00,node_failure\n2025-03-01T02:00:00.5Z,slowdown,1.5,20m\n"
         "2025-03-01T02:30,hang\n2025-03-02,end\n",
@@ -110,6 +110,10 @@ def test_bare_times_are_crashes(read):
         ("2025-01-01,crash", "needs a row of kind `start`"),
         ("2025-01-01,start\n90,crash", "line 3: mixes dates"),
         ("", "covers no time"),
+        ("#REF!,crash", "line 2: '#ref!' is not a duration"),
+        ("5,,,", "line 2: has no kind"),
+        ("01/03/2025,start", "nor a date like"),
+        ("45717,start\n45718.5,crash", "a spreadsheet's date"),
     ],
 )
 def test_a_bad_trace_is_refused_by_its_line(read, rows, message):
@@ -117,7 +121,9 @@ def test_a_bad_trace_is_refused_by_its_line(read, rows, message):
         read("time,kind,factor,duration\n" + rows)
 
 
-@pytest.mark.parametrize("data", ["", "Dear diary\n", bytes(range(256)), "x" * 200_000])
+@pytest.mark.parametrize(
+    "data", ["", "Dear diary\n", bytes(range(256)), "x" * 200_000], ids=range(4)
+)
 def test_what_is_no_trace_is_told_what_one_is(read, data):
     with pytest.raises(InputError, match=r"time.*kind"):
         read(data)

@@ -19,6 +19,7 @@ from keepstep.ckpt.rebuild import Rebuild
 from keepstep.ckpt.run import Run, attach
 from keepstep.ckpt.session import refusing_bad_arguments
 from keepstep.ckpt.stateful import Carry, Opaque
+from keepstep.ckpt.tensors import is_dtensor
 from keepstep.ckpt.tree import Capture, State
 from keepstep.ckpt.world import supervisor_run
 from keepstep.errors import InputError, MismatchError
@@ -87,6 +88,15 @@ class LoopState(Opaque):
             "a trainer cannot resume with another number of ranks, since its epochs would have "
             "another length. Use `keepstep checkpoints export` and start a new run from the weights"
         )
+
+    def check_restorable(self) -> None:
+        """Or a callback's odd state would show only as failed saves, or at the first resume."""
+        for name, array in Capture(State({"trainer": self}, None), saving=True).named.items():
+            if is_dtensor(array.value):
+                raise cannot_resume(
+                    f"{name}, a sharded tensor outside the model and its optimizers",
+                    "Give its owner to attach in state=",
+                )
 
     def check_epoch(self, shape: dict[str, Any]) -> None:
         """A place within an epoch means nothing in an epoch that is cut up otherwise."""
@@ -169,10 +179,10 @@ class Attachment:
             return
         assert self.run is not None
         self.stepped = False
-        if not self._checked:  # or a callback's odd state would only show as failed saves
+        if not self._checked:
             self._checked = True
             with refusing():
-                Capture(State({"trainer": self._loop}, None), saving=True)
+                self._loop.check_restorable()
         if self.save_wanted:
             self.save_wanted = False
             self.run.save_soon()

@@ -80,7 +80,9 @@ class FitState(LoopState):
             for key, value in sums.items():
                 setattr(metric, key, value)
             Private(metric, "torchmetrics", private.TORCHMETRICS)["updates"] = updates
-        checkpoint = dict(state["checkpoint"])
+        shown, added = self._saved_elsewhere(), state["checkpoint"]
+        weights = {**shown.get("state_dict", {}), **added["state_dict"]}
+        checkpoint = {**shown, **added, "state_dict": weights}
         module.on_load_checkpoint(checkpoint)
         if trainer.datamodule and state["datamodule"]:
             trainer.datamodule.load_state_dict(state["datamodule"])
@@ -102,7 +104,7 @@ class FitState(LoopState):
                 yield key, result["sums"]
 
     def _checkpoint(self) -> dict[str, Any]:
-        """As Lightning shows it to `on_save_checkpoint`. What is saved twice is stored once."""
+        """What callbacks and `on_save_checkpoint` hooks would add to Lightning's own."""
         trainer, module = self._trainer, self._trainer.lightning_module
         checkpoint = {
             "epoch": trainer.current_epoch,
@@ -110,18 +112,28 @@ class FitState(LoopState):
             "pytorch-lightning_version": self._version,
             "callbacks": {c.state_key: held for c in trainer.callbacks if (held := c.state_dict())},
         }
-        if any(map(_has_checkpoint_hook, [module, *trainer.callbacks])):
-            checkpoint |= {
-                "state_dict": module.state_dict(),
-                "optimizer_states": [each.state_dict() for each in trainer.optimizers],
-                "lr_schedulers": [c.scheduler.state_dict() for c in trainer.lr_scheduler_configs],
-                "hyper_parameters": dict(module.hparams),
-            }
+        shown = self._saved_elsewhere()
+        weights = dict(shown.get("state_dict", {}))
+        checkpoint |= shown
         for callback in trainer.callbacks:
             callback.on_save_checkpoint(trainer, module, checkpoint)
         module.on_save_checkpoint(checkpoint)
-        checkpoint.pop("hyper_parameters", None)  # any objects, which the script makes again
-        return checkpoint
+        kept = {key: value for key, value in checkpoint.items() if key not in shown}
+        left = checkpoint.get("state_dict", {}).items()
+        kept["state_dict"] = {key: value for key, value in left if value is not weights.get(key)}
+        return kept
+
+    def _saved_elsewhere(self) -> dict[str, Any]:
+        """The parts of Lightning's checkpoint that a hook may look for."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        if not any(map(_has_checkpoint_hook, [module, *trainer.callbacks])):
+            return {}
+        return {
+            "state_dict": module.state_dict(),
+            "optimizer_states": [each.state_dict() for each in trainer.optimizers],
+            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+            "hyper_parameters": dict(module.hparams),
+        }
 
 
 def _has_checkpoint_hook(owner: Any) -> bool:

@@ -64,9 +64,10 @@ class Agent:
         self._supervisor.transport.abort()
         for keeper in self._keepers:
             keeper.send(wire.Kill(0))
+        sweep = asyncio.ensure_future(self._sweep(None))
         if not self._dismissed:
             await asyncio.to_thread(survivor.rescue, self._orders, self._node)
-        await self._sweep(None)
+        await sweep
 
     def _send(self, *messages: wire.Message) -> None:
         """Progress waits a moment for that of the node's other ranks."""

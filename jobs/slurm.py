@@ -5,9 +5,10 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,7 +17,16 @@ from keepstep.events.types import Cause
 from keepstep.rules.signals import JobState, may_start_again
 
 TIMEOUT_S = 60.0
+_PATIENCE_S = 1800.0
+_T = TypeVar("_T")
 CHAIN = "KEEPSTEP_CHAIN"  # in a resubmitted job: how many came before, and the id of the last
+
+
+_AWAY = re.compile(r"Unable to contact|timed out|Zero Bytes|standby mode|try again|Connection re")
+
+
+class AwayError(SlurmError):
+    """Slurm did not answer, as while its controller restarts. It may later."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,11 @@ class Job(msgspec.Struct, frozen=True):
             return
         env = {**outside_job(os.environ), CHAIN: f"{self.chained + 1}:{self.id}"}
         options = [f"--dependency=afterany:{self.id},singleton"]
-        submit(script, [*options, f"--exclude={excluded}"] if excluded else options, env)
+        try:
+            submit(script, [*options, f"--exclude={excluded}"] if excluded else options, env)
+        except SlurmError:
+            os.rmdir(f"{script}.after-{self.id}")  # so that it can be tried again
+            raise
 
 
 _OF_THIS_JOB = re.compile(
@@ -100,6 +114,19 @@ def outside_job(env: Mapping[str, str]) -> dict[str, str]:
     if "SLURM_JOB_ID" not in env:
         return dict(env)
     return {name: value for name, value in env.items() if not _OF_THIS_JOB.match(name)}
+
+
+def patiently(ask: Callable[[], _T], complain: Callable[[str], None]) -> _T:
+    """Giving up on a controller that is merely restarting would end the run."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while True:
+        try:
+            return ask()
+        except AwayError as error:
+            if time.monotonic() > deadline:
+                raise
+            complain(f"{error}; trying again")
+            time.sleep(5)
 
 
 def call(*argv: str, env: Mapping[str, str] | None = None) -> str:
@@ -124,12 +151,13 @@ def call(*argv: str, env: Mapping[str, str] | None = None) -> str:
         try:
             out, err = process.communicate(timeout=TIMEOUT_S)
         except subprocess.TimeoutExpired:
-            raise SlurmError(f"{argv[0]} did not answer within {TIMEOUT_S:.0f} s") from None
+            raise AwayError(f"{argv[0]} did not answer within {TIMEOUT_S:.0f} s") from None
         finally:
             process.kill()
     if process.returncode:
         said = " ".join((err or out).split()) or f"exit status {process.returncode}"
-        raise SlurmError(f"{' '.join(argv[:2])} failed: {said}")
+        kind = AwayError if _AWAY.search(said) else SlurmError
+        raise kind(f"{' '.join(argv[:2])} failed: {said}")
     return out
 
 

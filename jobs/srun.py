@@ -41,7 +41,7 @@ class SlurmLauncher:
             found.id, found.requeues, script, int(chained), final
         )
         self._job = self.job
-        record = slurm.show(found.id)
+        record = slurm.patiently(lambda: slurm.show(found.id), warn)
         self.requeueable = record.requeueable
         if record.is_batch and not (record.requeueable or script or found.requeues):
             warn("this job may not be requeued, so it cannot outlast a lost node or its time limit")

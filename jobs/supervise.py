@@ -85,7 +85,7 @@ def _requeue(job: slurm.Job, end: End, signalled: signal.Signals | None) -> int:
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     say(f"requeueing job {job.id}: {end.reason}")
     try:
-        ours = job.start_again(end.cause, end.memory.bad_nodes)
+        ours = slurm.patiently(lambda: job.start_again(end.cause, end.memory.bad_nodes), warn)
     except SlurmError as error:
         raise SlurmError(f"{error}. The run is safe: submit it again to go on") from None
     if not ours:

@@ -9,19 +9,19 @@ import os
 import time
 from pathlib import Path
 
-from keepstep.ckpt import control
-from keepstep.errors import SlurmError
-from keepstep.events.types import Cause
+from keepstep.ckpt import control, journal
+from keepstep.errors import KeepstepError, SlurmError
+from keepstep.events.types import Cause, Outcome
 from keepstep.jobs import slurm
 from keepstep.jobs.orders import Orders
 from keepstep.wire import trust
 
 _TURN_S, _MAX_TURNS = 2.0, 30
-_TRIES = 20
+_TRIES = 180  # half an hour or more, should the controller be away too
 
 
 def rescue(orders: Orders, node: str) -> None:
-    if (job := orders.job) is None or (cause := _diagnose(orders)) is None:
+    if (job := orders.job) is None or (cause := _diagnose(orders, job)) is None:
         return
     others = [name for name in orders.nodes if name != orders.nodes[0]] or [node]
     turn = others.index(node) if node in others else 1  # in turn, to spare Slurm a storm of calls
@@ -39,12 +39,25 @@ def rescue(orders: Orders, node: str) -> None:
         time.sleep(_TURN_S * 5)
 
 
-def _diagnose(orders: Orders) -> Cause | None:
-    """None if the supervisor lives, and it is this node that was cut off or given up."""
-    try:
-        trust.connect(orders.address, timeout_s=3.0).close()
-    except ConnectionRefusedError:
-        return Cause.CRASH
-    except OSError:
-        return None if control.live_status(Path(os.fsdecode(orders.run))) else Cause.NODE_FAILURE
-    return None
+def _diagnose(orders: Orders, job: slurm.Job) -> Cause | None:
+    """None if the run needs no help. It waits while the supervisor lives but cannot be reached.
+
+    Either end may be the one that is cut off. If it is the supervisor, it will want a requeue
+    that it cannot ask Slurm for.
+    """
+    run = Path(os.fsdecode(orders.run))
+    while True:
+        try:
+            trust.connect(orders.address, timeout_s=3.0).close()
+            return None  # it has given this node up
+        except OSError as error:
+            cause = Cause.CRASH if isinstance(error, ConnectionRefusedError) else Cause.NODE_FAILURE
+        if not control.live_status(run):
+            break
+        time.sleep(_TURN_S)
+    with contextlib.suppress(OSError, KeepstepError):
+        record = journal.read_head(run).record
+        if record.job_id != job.id or record.outcome not in (None, Outcome.REQUEUED):
+            return None
+        return Cause.NODE_FAILURE if record.outcome else cause
+    return cause

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from keepstep.events.types import (
     Allocated,
     Committed,
@@ -62,11 +64,15 @@ def test_a_spare_takes_the_very_ranks_of_a_crashed_node_under_mpi(lab):
     assert runs.digest(job) == runs.digest(calm)
 
 
-def test_a_dead_batch_host_does_not_strand_the_job(lab):
+@pytest.mark.parametrize("harm", ["kill", "unplug"])
+def test_a_dead_or_cut_off_batch_host_does_not_strand_the_job(lab, harm):
     job = submit(lab, "--spares=1")
     job.event(Committed)
-    lab.node("kill", job.nodes()[0])
+    host = job.nodes()[0]
+    lab.node(harm, host)
     assert job.event(Restored, lambda event: event.generation == 2).step >= 50
+    if harm == "unplug":
+        lab.node("plug", host)
     assert ends_undisturbed(job)[-1] == "COMPLETED"
     assert job.events(Allocated)[-1].requeues == 1
 

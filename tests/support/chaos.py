@@ -37,8 +37,9 @@ class Chaos:
             self.settle()
             for number, (fault, chance) in enumerate(plan):
                 time.sleep(chance**2)  # the random moment
-                while not self.strike(fault):
+                if not self.strike(fault):
                     self.settle()
+                    fault = next(f for f in (fault, *self.faults) if self.strike(f))
                 struck[fault] += 1
                 # Every third fault may come while the run is still recovering from the last.
                 if number % 3 or fault in self.lasting:
@@ -146,7 +147,9 @@ class Local(Chaos):
     def start_again(self):
         """As Slurm or the user would. It may have ended only for a reason that a fault gave."""
         status, said = self.job.finish(), self.job.output()
-        assert status in (-signal.SIGKILL, 143, -signal.SIGTERM) or "saves in a row" in said, said
+        assert status in (-signal.SIGKILL, 143, -signal.SIGTERM) or "saves in a row" in said, said[
+            -3000:
+        ]
         for victim in self.frozen:
             victim.signal(signal.SIGCONT)
         self.frozen.clear()

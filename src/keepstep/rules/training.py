@@ -109,7 +109,8 @@ class Training:
             self.tracker.add_phase(now_s - self._phase_since)
 
     def snapshot(self, snapshot: wire.Snapshot, now_s: float) -> list[Action]:
-        self._watchdog.unpause("checkpoint", snapshot.rank, now_s)
+        # A quick copy says nothing of how long the write will take.
+        self._watchdog.unpause("checkpoint", snapshot.rank, now_s, learn=False)
         if self._is_repeat(snapshot):
             return []
         if self.save is None:
@@ -127,6 +128,8 @@ class Training:
         if save.copied_at is not None:
             if self._grants:
                 self._grants.saved(now_s)
+                if save.step == self._grants.stop_step:  # no step follows, however long it takes
+                    self._watchdog.enter(None, now_s)
             self._watchdog.writing(now_s)
             started = events.SaveStarted(
                 at=now_s - save.blocking_s,
@@ -204,7 +207,7 @@ class Training:
         if save is None or not save.ended:
             return []
         self.save = None
-        self._watchdog.written(now_s)
+        self._watchdog.written(now_s, save.blocking_s)
         actions = self._committed(save, now_s) if save.committed else self._failed(save, now_s)
         if self.ending:
             return actions

@@ -50,13 +50,14 @@ class Watchdog:
             self._pauses[phase] = self._watch(phase, now_s, limit_s)
         self._pauses[phase].ranks.add(rank)
 
-    def unpause(self, phase: str, rank: int, now_s: float) -> None:
+    def unpause(self, phase: str, rank: int, now_s: float, *, learn: bool = True) -> None:
         if (pause := self._pauses.get(phase)) is None:
             return
         pause.ranks.discard(rank)
         if not pause.ranks:
             del self._pauses[phase]
-            self._deadlines.observe(phase, now_s - pause.since)
+            if learn:
+                self._deadlines.observe(phase, now_s - pause.since)
             if self._main:
                 self._main.since += now_s - max(pause.since, self._main.since)
                 self._main.since = min(self._main.since, now_s)
@@ -64,9 +65,9 @@ class Watchdog:
     def writing(self, now_s: float) -> None:
         self.write = self._watch("checkpoint", now_s)
 
-    def written(self, now_s: float) -> None:
+    def written(self, now_s: float, blocking_s: float) -> None:
         if self.write:
-            self._deadlines.observe("checkpoint", now_s - self.write.since)
+            self._deadlines.observe("checkpoint", blocking_s + now_s - self.write.since)
         self.write = None
 
     def forgive(self, seconds: float) -> None:

@@ -109,6 +109,7 @@ class _Training(LoopState):
         self.attachment = Attachment(options)
         self._epoch, self._within, self._stopped = 0, False, False
         self._epochs_begun = 0
+        self._skip, self._quickly = self._private["skip_batches"], trainer.args.ignore_data_skip
         self._began_at = time.time()  # moved back by the time that the restored steps took
         self._shape: dict[str, Any] = {}
         self._sums: Private | None = None
@@ -227,9 +228,8 @@ class _Training(LoopState):
                 # Its own resume sets its counters. The data and the random state are our job.
                 call["resume_from_checkpoint"], call["epochs_trained"] = "keepstep", epoch
                 call["steps_trained_in_current_epoch"] = attached.place.taken
-                self._skip = self._private["skip_batches"]
-                self._quickly, trainer.args.ignore_data_skip = trainer.args.ignore_data_skip, False
                 stack.callback(setattr, trainer.args, "ignore_data_skip", self._quickly)
+                trainer.args.ignore_data_skip = False
                 stack.enter_context(self._private.wrapped("skip_batches", lambda _, feed, n: feed))
                 stack.enter_context(self._private.wrapped("load_random", lambda *_: None))
             run_epoch(**call)

@@ -105,7 +105,7 @@ class _Fit:
             for callback in self._trainer.callbacks:
                 if _kinds(callback) & _RESHAPING:
                     raise cannot_resume(type(callback).__name__, "It reshapes training in mid-run")
-        for name, around in {
+        hooks: dict[str, _Method] = {
             # Its SIGTERM handler runs a collective, and its requeue saves in mid-step.
             "set_signals": lambda _: None,
             "fit": self._fit,
@@ -117,7 +117,8 @@ class _Fit:
             "epoch_ends": self._epoch_ends,
             "validate": self.attachment.as_phase("eval"),
             "log": self._state.log,
-        }.items():
+        }
+        for name, around in hooks.items():
             self.hooks.enter_context(self._private.wrapped(name, around))
         saving = self.attachment.as_phase("trainer_save")
         self.hooks.enter_context(wrapped(self._trainer, "save_checkpoint", saving))

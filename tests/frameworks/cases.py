@@ -1,0 +1,99 @@
+"""What the cases of both frameworks share. It runs in the ranks."""
+
+import contextlib
+import gc
+import importlib
+import os
+import random
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from keepstep.errors import KeepstepError
+
+MANUAL = Path(__file__).parents[2] / "docs" / "frameworks.md"
+
+
+class CrashError(Exception):
+    pass
+
+
+def as_under_torchrun(rank):
+    gc.freeze()  # or each collection would walk both libraries
+    if (size := os.environ["WORLD_SIZE"]) != "1":
+        os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=size, TORCHELASTIC_RUN_ID="test")
+
+
+def noise():
+    return torch.rand(()).item() + random.random() + np.random.random()
+
+
+class Faults:
+    """After the given step, all ranks save and crash, or the last one gets a signal."""
+
+    def __init__(self, step=None, how="crash"):
+        self.step, self.how, self.callback = step, how, None
+
+    def stepped(self, step):
+        # A save waits for the one before, so of two the first is committed.
+        if self.step and step in {"crash": [self.step], "SIGKILL": [1, 2]}.get(self.how, []):
+            self.callback.run.save()
+        if self.how == "SIGTERM":  # grants run half a second ahead, which must not be to the end
+            time.sleep(0.25)
+
+    def in_step(self, done):
+        if done == self.step and self.how == "crash":
+            raise CrashError
+        if done == self.step and self.callback.run.rank == self.callback.run.world_size - 1:
+            self.step = None
+            os.kill(os.getpid(), signal.Signals[self.how])
+
+
+def _trainer(rank, framework):
+    as_under_torchrun(rank)
+    return importlib.import_module(f"frameworks.{framework}_cases").train
+
+
+def without_keepstep(rank, framework, kind, folder):
+    return _trainer(rank, framework)(kind, folder / "plain")
+
+
+def crashes(rank, framework, kind, folder, steps):
+    """The outcomes of the starts that reach the end. Each crashes after its step, if it has one."""
+    train, outcomes = _trainer(rank, framework), []
+    for step in steps:
+        gc.collect()  # the last trainer's DDP wrapper
+        with contextlib.suppress(CrashError):
+            outcomes.append(train(kind, folder / "own", Faults(step), directory=folder / "run"))
+    return outcomes
+
+
+def signalled(rank, framework, folder, step, name):
+    faults = Faults(step, name)
+    return _trainer(rank, framework)("plain", folder / "own", faults, directory=folder / "run")
+
+
+def refusal(action):
+    try:
+        action()
+    except KeepstepError as error:
+        return str(error)
+    return "nothing was refused"
+
+
+def run_snippets(heading, names):
+    section = MANUAL.read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    for snippet in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
+        exec(snippet, names)
+
+
+def example(rank, name, argv):
+    as_under_torchrun(rank)
+    sys.argv = [name, *argv]
+    torch.distributed.destroy_process_group = lambda *_: None  # it is the harness's
+    importlib.import_module(f"keepstep.jobs.examples.{name}_trainer").main()

@@ -1,0 +1,160 @@
+"""Trainers of Hugging Face, of several kinds. It runs in the ranks."""
+
+import os
+
+import torch
+import transformers
+from frameworks import cases
+from torch import nn
+
+import keepstep.hf
+from support.checkpoints import digest
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+
+    def forward(self, x, labels):
+        return {"loss": nn.functional.mse_loss(self.net(x)[:, 0], labels)}
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, length, noisy=True):
+        self.x, self.noisy = torch.linspace(-1, 1, length * 4).reshape(-1, 4).sin(), noisy
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return {"x": self.x[index] + (cases.noise() if self.noisy else 0), "labels": index / 10}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, length):
+        self.rows, self.epoch = Rows(length, noisy=False), 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (self.rows[(index + self.epoch) % len(self.rows)] for index in range(len(self.rows)))
+
+
+class Masking:
+    """Like the library's seeded collators, it makes its generator on first use."""
+
+    generator = None
+
+    def __call__(self, rows):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        batch = transformers.default_data_collator(rows)
+        return {**batch, "x": batch["x"] * torch.rand(4, generator=self.generator)}
+
+
+class Striking(transformers.TrainerCallback):
+    def __init__(self, faults):
+        self.faults = faults
+
+    def on_step_end(self, args, state, control, **_):
+        self.faults.stepped(state.global_step)
+
+    def on_step_begin(self, args, state, control, **_):
+        self.faults.in_step(state.global_step)
+
+
+class Shrinking(transformers.TrainerCallback):
+    def on_epoch_begin(self, args, state, control, model, **_):
+        model.net[0].weight.data.mul_(0.9 + torch.rand(()) / 10)
+
+    on_train_begin = on_epoch_begin
+
+
+def build(folder, kind="plain", rows=27, **changes):
+    """An epoch has 9 batches on each rank, which make 5 steps."""
+    transformers.set_seed(0)
+    rows *= int(os.environ["WORLD_SIZE"])
+    parts = {"model": Net(), "train_dataset": Rows(rows), "eval_dataset": Rows(6)}
+    args = {"max_steps": 12, "eval_strategy": "epoch", "save_strategy": "no"}
+    if kind == "plain":
+        parts |= {"data_collator": Masking(), "callbacks": [Shrinking()]}
+        args |= {"eval_on_start": True}
+    elif kind == "workers":
+        args |= {"dataloader_num_workers": 1, "max_steps": -1, "num_train_epochs": 2}
+    elif kind == "skipping":
+        parts["train_dataset"] = Rows(rows, noisy=False)
+        args |= {"dataloader_num_workers": 1, "ignore_data_skip": True}
+    elif kind == "stream":
+        parts["train_dataset"] = Stream(rows)
+    elif kind == "early":
+        parts["callbacks"] = [transformers.EarlyStoppingCallback(4, early_stopping_threshold=9)]
+        args |= {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps"}
+        args |= {"save_steps": 2, "load_best_model_at_end": True, "save_only_model": True}
+        args |= {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss"}
+        args |= {"lr_scheduler_kwargs": {"patience": 1, "threshold": 0.9}}
+    usual = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "use_cpu": True}
+    usual |= {"logging_steps": 3, "learning_rate": 0.05, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(str(folder), **usual | args | changes)
+    trainer = transformers.Trainer(args=arguments, **parts)
+    if kind == "stream":  # as fp16 has on a GPU
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    return trainer
+
+
+def train(kind, folder, faults=None, **options):
+    trainer = build(folder, kind)
+    if faults:
+        faults.callback = keepstep.hf.attach(trainer, **options)
+        trainer.add_callback(Striking(faults))
+    summary = trainer.train()
+    scaler, history = trainer.accelerator.scaler, trainer.state.log_history
+    return {
+        "steps": summary.global_step,
+        "mean loss": summary.training_loss,
+        "logs": [
+            (row["step"], row["epoch"], row.get("loss"), row.get("eval_loss")) for row in history
+        ],
+        "state": [digest(x) for x in (trainer.model, trainer.optimizer, trainer.lr_scheduler)],
+        "scaler": scaler and scaler.state_dict(),
+    }
+
+
+def manual(rank, folder):
+    os.chdir(folder)
+    names = {"model": Net(), "dataset": Rows(8)}
+    names["args"] = transformers.TrainingArguments("out", max_steps=3, use_cpu=True)
+    cases.run_snippets("Hugging Face Trainer", names)
+
+
+def refusals(rank, folder):
+    cases.as_under_torchrun(rank)
+
+    def start(resume=None, spoil=lambda trainer: None, options=None, **changes):
+        trainer = build(folder / "own", **changes)
+        spoil(trainer)
+        keepstep.hf.attach(trainer, **{"directory": folder / "run", **(options or {})})
+        return trainer.train(resume).global_step
+
+    def spoilt(name, value):
+        return lambda: start(spoil=lambda trainer: setattr(trainer, name, value))
+
+    actions = {
+        "DeepSpeed": spoilt("is_deepspeed_enabled", True),
+        "FSDP1": spoilt("is_fsdp_enabled", True),
+        "has no _train_batch_size": lambda: start(spoil=lambda t: delattr(t, "_train_batch_size")),
+        "has no _run_epoch(epoch=...)": spoilt("_run_epoch", lambda number: None),
+        "auto_find_batch_size": lambda: start(auto_find_batch_size=True),
+        "enable_jit_checkpoint": lambda: start(enable_jit_checkpoint=True),
+        "no option 'folder'": lambda: start(options={"folder": 1}),
+        "pass directory=": lambda: start(options={"directory": None}),
+        "'model' is the trainer's": lambda: start(options={"state": {"model": {}}}),
+        "attached already": lambda: start(spoil=lambda t: keepstep.hf.attach(t, directory=folder)),
+        "needs a Trainer": lambda: keepstep.hf.attach(Net()),
+        "would start at step 0": lambda: start("out/checkpoint-500"),
+    }
+    found = {words: cases.refusal(action) for words, action in actions.items()}
+    start(max_steps=2)
+    found["in an epoch = 9. That is 10"] = cases.refusal(lambda: start(rows=30))
+    assert start("half/written", max_steps=3) == 3
+    return found

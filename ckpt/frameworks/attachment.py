@@ -64,7 +64,7 @@ class LoopState(Opaque):
     label = "a trainer"
 
     def __init__(self) -> None:
-        self.value = self
+        super().__init__(None)  # it holds clock times, which a drill must not compare
         self.restored: dict[str, Any] | None = None  # until the loop is back where it was
 
     def capture(self) -> dict[str, Any]:
@@ -135,7 +135,7 @@ class Attachment:
     def enter(self, entries: dict[str, Any], loop: LoopState, *, own_hooks: bool) -> None:
         """Restores the state, if there is a checkpoint."""
         self._loop = loop
-        entries = {**entries, "trainer": loop, "data": Opaque(self.place)}
+        entries = {**entries, "trainer": loop, "data": self.place}
         given, replicated = (self._options.get(name) or {} for name in ("state", "replicated"))
         with refusing():
             if taken := sorted(entries.keys() & {*given, *replicated}):

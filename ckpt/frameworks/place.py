@@ -14,28 +14,31 @@ import numpy as np
 import torch
 
 from keepstep.ckpt.narration import warn
-from keepstep.ckpt.stateful import Generator, GlobalRandom
+from keepstep.ckpt.stateful import Generator, GlobalRandom, Opaque
 from keepstep.errors import InputError
 
 _PARTS = ("base_dataloader", "batch_sampler", "sampler", "dataset", "collate_fn", "data_collator")
 _END: Any = object()
 
 
-class Place:
+class Place(Opaque):
+    label = "a place in the data"
+
     def __init__(self) -> None:
+        super().__init__(None)
         self.taken = 0
         self._parts: dict[str, Any] = {}
         self._moments: dict[str, Any] = {}
         self._restored: dict[str, Any] | None = None  # until the loaders exist and take it
 
-    def state_dict(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         return self._restored or {
             "taken": self.taken,
             "moments": self._moments,
             "generators": self._generators(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load(self, state: Any, extra: Any) -> None:
         self._restored, self.taken = state, state["taken"]
 
     def watch(self, loaders: Iterable[Any]) -> None:

@@ -18,6 +18,7 @@ _PRELOAD = [
     "lightning",
     "transformers.trainer",
     "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
     "torchdata.stateful_dataloader",
     "keepstep.ckpt.frameworks.hf",
     "keepstep.ckpt.frameworks.lightning",

@@ -6,9 +6,12 @@ import torch
 import transformers
 from frameworks import cases
 from torch import nn
+from transformers.distributed import DistributedConfig
 
 import keepstep.hf
 from support.checkpoints import digest
+
+TOKENS = [dict.fromkeys(("input_ids", "labels"), (torch.arange(4) + n) % 16) for n in range(54)]
 
 
 class Net(nn.Module):
@@ -71,6 +74,16 @@ class Shrinking(transformers.TrainerCallback):
     on_train_begin = on_epoch_begin
 
 
+def sharded_model(folder):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 16}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, attention_dropout=0.2)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "start")
+    torch.distributed.barrier()
+    return transformers.LlamaForCausalLM.from_pretrained(
+        folder / "start", distributed_config=DistributedConfig(fsdp_size=2)
+    )
+
+
 def build(folder, kind="plain", rows=27, **changes):
     """An epoch has 9 batches on each rank, which make 5 steps."""
     transformers.set_seed(0)
@@ -93,6 +106,8 @@ def build(folder, kind="plain", rows=27, **changes):
         args |= {"save_steps": 2, "load_best_model_at_end": True, "save_only_model": True}
         args |= {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss"}
         args |= {"lr_scheduler_kwargs": {"patience": 1, "threshold": 0.9}}
+    elif kind == "sharded":
+        parts = {"model": sharded_model(folder), "train_dataset": TOKENS, "eval_dataset": TOKENS[:6]}
     usual = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "use_cpu": True}
     usual |= {"logging_steps": 3, "learning_rate": 0.05, "disable_tqdm": True}
     arguments = transformers.TrainingArguments(str(folder), **usual | args | changes)

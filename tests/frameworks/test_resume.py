@@ -28,6 +28,7 @@ def restores(folder):
         ("hf", "skipping", 1, (8, END), 12),
         ("hf", "stream", 2, (7, END), 12),
         ("hf", "early", 1, (6, END, END), 10),
+        ("hf", "sharded", 2, (7, END), 12),
         ("lightning", "plain", 1, (2, 5, 8, END, END), 12),
         ("lightning", "workers", 1, (2, 5, END), 10),
         ("lightning", "stateful", 1, (5, 7, END), 12),

@@ -45,7 +45,7 @@ def gather(
     needed = sources.need_sacct or not (runs or logs)
     accounting = _accounting(sources, job_ids, warn, progress, needed=needed)
     if accounting is None:
-        return Timeline(runs + (logs.runs(None, chosen=False) if logs else []))
+        return Timeline(runs + (logs.runs(None, sources.selection, _job_ids(runs)) if logs else []))
     attempts = sources.selection.apply(accounting.attempts, accounting.source)
     if sources.selection.job_ids and attempts.is_empty():
         raise InputError(f"{accounting.source}: has no job {', '.join(sources.selection.job_ids)}")
@@ -55,7 +55,7 @@ def gather(
         for run in runs:
             joining.join_supervised(run, rows, warn)
     if logs:
-        runs += logs.runs(attempts, chosen=bool(sources.selection.job_ids))
+        runs += logs.runs(attempts, sources.selection, job_ids)
     if not runs:
         return Timeline(runs, attempts, accounting.skipped_lines, attempts)
     judged = joining.with_verdicts(attempts, runs)

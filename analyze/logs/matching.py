@@ -10,7 +10,7 @@ import numpy.typing as npt
 import polars as pl
 
 from keepstep.config import log_lines
-from keepstep.config.log_formats import Catalog, Rule
+from keepstep.config.log_formats import SHIPPED, Catalog, Rule
 from keepstep.errors import InputError
 
 # Rust's classes cover all of Unicode, which is slow, and not what `re.ASCII` does.
@@ -80,10 +80,18 @@ def _match(lines: pl.Series, catalog: Catalog) -> dict[Rule, Rows]:
         if (rows := holding.get(rule.hint)) is not None:
             taken = claimed[rule.kind, rule.format and rule.format.name]
             rows = rows[~taken[rows]]
-            fits = lines.gather(rows).str.contains(native(rule.regex.pattern))
-            if (rows := rows[fits.to_numpy()]).size:
+            if (rows := rows[_fits(rule, lines, rows)]).size:
                 matched[rule], taken[rows] = rows, True
     return matched
+
+
+def _fits(rule: Rule, lines: pl.Series, rows: Rows) -> npt.NDArray[np.bool_]:
+    # A call to polars costs as much as Python takes for a hundred lines. But Python backtracks,
+    # so it gets only our own patterns.
+    if len(rows) < 100 and rule.origin.startswith(SHIPPED):
+        found = (rule.regex.search(log_lines.clean(lines[row])) for row in rows.tolist())
+        return np.array([match is not None for match in found], bool)
+    return lines.gather(rows).str.contains(native(rule.regex.pattern)).to_numpy()
 
 
 def _holding(lines: pl.Series, hints: list[str]) -> dict[str, Rows]:

@@ -1,5 +1,6 @@
 """Reads the logs once, and makes runs of them when sacct has had its say."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ from keepstep.analyze import joining, sacct, streams
 from keepstep.analyze.joining import Attempt
 from keepstep.analyze.logs import allocations, chains, files, matching
 from keepstep.analyze.logs.files import Job
+from keepstep.analyze.sacct import Selection
 from keepstep.analyze.timeline import Run
 from keepstep.analyze.zones import Zone
 from keepstep.config import log_formats
@@ -36,14 +38,20 @@ class Logs:
     def job_ids(self) -> list[str]:
         return [job_id for job in self._jobs for job_id in job.job_ids]
 
-    def runs(self, table: pl.DataFrame | None, *, chosen: bool) -> list[Run]:
-        """`chosen` says that the user picked the jobs in `table`."""
+    def runs(
+        self, table: pl.DataFrame | None, selection: Selection, supervised: Sequence[str]
+    ) -> list[Run]:
+        """`table` holds the selected attempts. The `supervised` jobs have their event logs."""
         by_id = self._attempts_by_id(table)
         links, unread, claimed = [], [], set[Attempt]()
         for job in self._jobs:
             attempts = _named(job, by_id)
             if table is not None and not attempts:
-                attempts = self._unnamed(job, table, chosen=chosen)
+                attempts = self._unnamed(job, table, chosen=bool(selection.job_ids))
+            if not set(supervised).isdisjoint(job.job_ids):
+                continue
+            if not (attempts or job.is_named or _may_be_selected(job, selection)):
+                continue
             attempts = [attempt for attempt in attempts if attempt not in claimed]
             if run := allocations.run_of(job, self._catalog, attempts, self._warn):
                 claimed.update(attempts if "sacct" in run.sources else ())
@@ -52,7 +60,9 @@ class Logs:
             else:
                 unread.append(job.logs[0].name)
         advice = "no step, checkpoint or failure that keepstep knows; describe it with --patterns"
-        if not links:
+        if not (links or unread or supervised):
+            raise InputError(f"{', '.join(self._paths)}: holds no log of the jobs asked for")
+        if not (links or supervised):
             raise InputError(f"{', '.join(map(streams.label, self._paths))}: shows {advice}")
         if unread:
             others = f" (and {count(len(unread) - 1, 'other log')})" if unread[1:] else ""
@@ -63,7 +73,7 @@ class Logs:
         by_id: defaultdict[str, list[Attempt]] = defaultdict(list)
         ids = self.job_ids + [number for job in self._jobs for number in job.numbers]
         if table is not None and ids:
-            own = sacct.Selection(ids).apply(table, "sacct")
+            own = Selection(ids).apply(table, "sacct")
             for attempt in joining.rows(sacct.whole_jobs(own)):
                 for name in {attempt.job_id, attempt.raw_id, attempt.job_id.partition("+")[0]}:
                     by_id[name or ""].append(attempt)
@@ -87,6 +97,17 @@ class Logs:
         if ran.height:
             self._warn(f"{job.logs[0].name}: does not say which job in sacct it is from; give -j")
         return []
+
+
+def _may_be_selected(job: Job, selection: Selection) -> bool:
+    """By what the log itself shows."""
+    if selection.users or selection.accounts or selection.partitions or selection.names:
+        return False
+    if selection.job_ids and set(selection.job_ids).isdisjoint(job.job_ids + job.numbers):
+        return False
+    times = [mark.at for log in job.logs for mark in log.marks if mark.at is not None]
+    since, until = selection.since or 0, selection.until or math.inf
+    return not times or (max(times) >= since and min(times) < until)
 
 
 def _named(job: Job, by_id: dict[str, list[Attempt]]) -> list[Attempt]:

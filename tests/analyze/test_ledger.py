@@ -91,6 +91,24 @@ def test_a_slowdown_through_most_of_the_run_does_not_become_the_ideal(story):
     assert (found["ideal_step_s"], spent(found)["slowdown"]) == (2, 60)
 
 
+def test_the_supervisors_word_divides_slow_steps_between_a_straggler_and_all(story):
+    def slowed(since, excess_s, **who):
+        span = {"since": 0.0, "from_step": since, "to_step": story.step, "began": False}
+        story.log(events.Slowed, **span, excess_s=excess_s, ratio=2.0, shared=not who, **who)
+
+    story.allocate().start().train(10).train(100, step_s=4)
+    slowed(10, 180, rank=1, node="node2")
+    story.train(150, step_s=3)
+    slowed(100, 50)
+    story.log(events.Replaced, node="node2", spare="node3", reason="slow")
+    found = report(story.finish())
+    assert [spent(found)[part] for part in ("useful", "straggler", "slowdown")] == [300, 180, 50]
+    assert found["notes"] == [
+        "node3 took the place of node2: slow",
+        "The others waited for rank 1 on node2.",
+    ]
+
+
 def test_an_ideal_step_slower_than_the_real_one_is_refused(story):
     story.allocate().start().train(100).finish()
     assert "--step-time 3 s is longer" in refusal("report", story.folder, "--step-time", 3)

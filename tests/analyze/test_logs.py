@@ -4,6 +4,7 @@ import gzip
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,7 @@ from keepstep.config import log_formats
 from support.analyzers import assert_balanced, attempts, document, keepstep, refusal
 from support.dumps import FakeSacct, dump, row
 from support.joblogs import DIALECTS, EXIT, Output
-from support.stories import EPOCH
+from support.stories import EPOCH, Story
 
 RESUMING = [name for name in DIALECTS if name != "MLPerf"]
 
@@ -147,6 +148,23 @@ def test_jobs_with_slurms_default_names_join_only_where_the_steps_do(tmp_path):
         (log.save() if saved else log).kill().wait(60).write(tmp_path / f"slurm-{log.job}.out")
     names = [run["run"] for run in report(tmp_path)["runs"]]
     assert names == ["slurm-11", "slurm-12 to slurm-14", "slurm-13"]
+    assert report(tmp_path, more=["-j", 13])["run"] == "slurm-13"
+    assert report(tmp_path, more=["--until=2026-01-01T00:01"])["run"] == "slurm-11"
+    assert "jobs asked for" in refusal("report", "--log", tmp_path, "--no-sacct", "-S2027-01-01")
+
+
+def test_a_supervised_jobs_own_output_is_not_a_second_run(tmp_path):
+    story = Story(tmp_path / "run").allocate("7").start().train(100).leave()
+    found = report(Output().kill().write(story.folder / "7.out"), more=[story.folder])
+    assert (found["sources"], len(found["interruptions"])) == (["event log"], 1)
+
+
+def test_the_example_in_the_manual_works(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "logs.md").read_text()
+    (tmp_path / "p.toml").write_text(manual.split("```toml")[1].split("```")[0])
+    text = b"resumed at 40\nupdate 41 took 500 ms\nwriting 41\nwritten\nupdate 42 took 500 ms\n"
+    found = of_text(text + b"filer fs2 went away", "--patterns", tmp_path / "p.toml")
+    assert (ends(found), found["steps"]["median_s"]) == ([("storage", 1)], 0.5)
 
 
 def test_steps_that_no_log_shows_are_not_counted(tmp_path):

@@ -107,10 +107,15 @@ def read(
 def check_outputs(runs: Sequence[str], given: dict[str, Any]) -> bool:
     """Before the reading, which may be long. True if one of them takes standard output."""
     paths = {f"--{n}": given[n] for n in ("html", "csv", "parquet", "prometheus") if given.get(n)}
-    piped = [flag for flag, path in paths.items() if str(path) == "-"]
-    if len(piped) + given["as_json"] > 1:
-        raise InputError(f"{piped[0]} - takes standard output, which another output needs too")
     inputs = (*runs, *given["sacct"], *given["log"], *given["patterns"])
+    return check_paths(paths, inputs, as_json=given["as_json"])
+
+
+def check_paths(paths: dict[str, Path], inputs: Sequence[str], *, as_json: bool) -> bool:
+    """`paths` are the outputs, by their flags."""
+    piped = [flag for flag, path in paths.items() if str(path) == "-"]
+    if len(piped) + as_json > 1:
+        raise InputError(f"{piped[0]} - takes standard output, which another output needs too")
     taken = {os.path.realpath(path) for path in inputs}
     for flag, path in paths.items():
         if flag in piped:

@@ -21,6 +21,7 @@ from keepstep.config import log_lines
 from keepstep.config.log_lines import Clock, Stamp
 from keepstep.errors import InputError
 
+SHIPPED = ("log_formats.toml", "log_signatures.toml")
 MAX_FILE_BYTES = 1 << 20
 MAX_PATTERN_LENGTH = 2000
 _LAST_STEP, _LONGEST_S = 2**53, 1e8
@@ -246,8 +247,7 @@ def load(paths: Sequence[str] = ()) -> Catalog:
 @cache
 def _shipped() -> list[Catalog]:
     folder = resources.files("keepstep.config")
-    names = ("log_formats.toml", "log_signatures.toml")
-    return [_parse(folder.joinpath(name).read_text("utf-8"), name) for name in names]
+    return [_parse(folder.joinpath(name).read_text("utf-8"), name) for name in SHIPPED]
 
 
 def _text(path: str) -> str:

@@ -73,7 +73,10 @@ def of_run(folder: str, warn: Callable[[str], None]) -> dict[str, Any]:
         origin += seconds - steps * step_s
         blow = generation.interruption
         if blow and not blow.planned and (at := blow.fault_at or blow.at) is not None:
-            faults.append(Fault(max(at - origin, 0.0), _KINDS.get(blow.cause, Kind.CRASH)))
+            kind = _KINDS.get(blow.cause, Kind.CRASH)
+            if kind is not Kind.HANG:  # which leaves the writers at work
+                origin += _past_the_lag_s(generation, at, step_s, books.checkpoints.lag_s or 0.0)
+            faults.append(Fault(max(at - origin, 0.0), kind))
     gaps = [b.start - a.end for a, b in pairwise(run.allocations) if a.end and b.start]
     settings = {
         "trace": Listed(sorted(faults), books.wall_s, folder),
@@ -101,6 +104,17 @@ def _steady(generation: Generation, blocking_s: float) -> tuple[int, float]:
     saves = sum(bool(spans) and (save.step or 0) < spans[-1].to_step for save in generation.saves)
     seconds = sum(span.at - span.since - span.straggler_s for span in spans)
     return sum(span.steps for span in spans), seconds - saves * blocking_s
+
+
+def _past_the_lag_s(generation: Generation, at: float, step_s: float, lag_s: float) -> float:
+    """How much sooner a fault must strike to cut the last save short, or spare it, as it did."""
+    if not (generation.saves and generation.spans):
+        return 0.0
+    save, span = generation.saves[-1], generation.spans[-1]
+    after_s = (span.to_step - (save.step or 0)) * step_s + at - span.at
+    if save.step == span.to_step:
+        after_s -= save.blocking_s or 0.0
+    return min(after_s - 1.1 * lag_s, 0.0) if save.committed else max(after_s - 0.9 * lag_s, 0.0)
 
 
 def _slowdowns(generation: Generation, origin: float, step_s: float) -> Iterator[Fault]:

@@ -174,7 +174,7 @@ def _rough_wall_s(scenario: Scenario, cycle_s: float) -> float:
     trace = scenario.trace
     start_s = max(scenario.restart_s, scenario.start_s or 0.0)
     wall_s = _work_s(scenario) * cycle_s / (cycle_s - scenario.blocking_s) / _chance(scenario)
-    wall_s += start_s + scenario.lag_s + scenario.exit_s
+    wall_s += start_s + scenario.blocking_s + scenario.lag_s + scenario.exit_s
     if isinstance(trace, Drawn) and Kind.SLOWDOWN in trace.kinds:
         wall_s *= 1 + (trace.factor - 1) * min(trace.duration_s / trace.mtbf_s, 1)
     starts = wall_s / (scenario.limit_s or math.inf) if scenario.work_s else 0.0

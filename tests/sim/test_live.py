@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from keepstep.ckpt import recording
+from keepstep.events.types import Committed
 from support import runs
 from support.analyzers import document, keepstep, refusal
 
@@ -36,6 +37,17 @@ def test_the_simulator_predicts_the_goodput(run):
     assert predicted["measured_goodput"] == measured["goodput"] < 0.85
     assert predicted["goodput"] == pytest.approx(measured["goodput"], abs=0.02)
     assert predicted["hangs"]["detected"] == 1
+
+
+def test_a_save_that_a_fault_cut_short_stays_cut_short(tmp_path):
+    with runs.start_paced(tmp_path, ranks=2, steps=260) as job:
+        job.event(Committed)
+        job.stall_save(1)
+        job.strike(job.rank_at(0, job.events(Committed)[-1].step + 65))
+        assert job.finish() == 0, job.output()
+    document("simulate", job.run, "--events", tmp_path / "simulated")
+    real, simulated = (document("report", run) for run in (job.run, tmp_path / "simulated"))
+    assert min(real["steps"]["discarded"], simulated["steps"]["discarded"]) >= 50
 
 
 def test_flags_ask_what_else_might_have_been(run):

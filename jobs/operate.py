@@ -26,7 +26,8 @@ class Sighting:
             training = self.live.stage == "running" and self.live.step is not None
             return "running" if training else "starting"
         if self.jobs and self.record.outcome is not Outcome.FINISHED:
-            return "starting" if "RUNNING" in self.jobs.values() else "queued"
+            states = self.jobs.values()
+            return "starting" if "RUNNING" in states else "held" if "HELD" in states else "queued"
         # With no end on record, the supervisor died.
         return self.record.outcome or ("interrupted" if self.record.generation else "not started")
 
@@ -77,7 +78,10 @@ def stop(run: Path, timeout_s: float | None) -> Sighting:
             _pause(deadline, f"{run} has not ended within {format_duration(timeout_s)}")
         asked.unlink(missing_ok=True)
         seen = look(run)
-    ending = seen.record.outcome is Outcome.STOPPED and "PENDING" not in seen.jobs.values()
+    ending = seen.record.outcome is Outcome.STOPPED and {*seen.jobs.values()} <= {
+        "RUNNING",
+        "COMPLETING",
+    }
     if seen.jobs and not ending:
         slurm.call("scancel", *seen.jobs)
         return Sighting(seen.record, None, dict.fromkeys(seen.jobs, "CANCELLED"))
@@ -95,7 +99,7 @@ def _jobs(run: Path, record: journal.Record | None) -> dict[str, str]:
     name, again = render.job_name(run), record and record.outcome in (None, Outcome.REQUEUED)
     with contextlib.suppress(SlurmError):
         return {
-            job.id: job.state
+            job.id: "HELD" if "held" in job.reason.lower() else job.state
             for job in slurm.queued()
             if job.name == name
             or (record and again and job.id == record.job_id and job.state != "RUNNING")

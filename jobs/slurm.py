@@ -39,6 +39,8 @@ class JobRecord:
     ends_at: float | None
     gpus: int | None
     excluded: str
+    partition: str
+    nodes: int
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -50,12 +52,18 @@ class Job(msgspec.Struct, frozen=True):
     chained: int = 0
     final: bool = False  # the cap on requeues is reached
 
-    def start_again(self, cause: Cause, exclude: Sequence[str] = ()) -> bool:
-        """Safe for any number of callers. False if the job was cancelled or is requeued already."""
+    def start_again(
+        self, cause: Cause, exclude: Sequence[str] = (), avoid: Sequence[str] = ()
+    ) -> bool:
+        """Safe for any number of callers. False if the job was cancelled or is requeued already.
+
+        The nodes to `avoid` are excluded only where the partition has plenty of others.
+        """
         record = show(self.id)
         if not may_start_again(record.state, self.requeues):
             return False
         self.comment(cause)
+        exclude = [*dict.fromkeys([*exclude, *(avoid if _has_plenty(record, avoid) else ())])]
         excluded = ",".join(filter(None, [record.excluded, *exclude]))
         if self.script:
             self._resubmit(self.script, excluded)
@@ -196,6 +204,8 @@ def parse_job(text: str) -> JobRecord:
         ends_at=None if field("TimeLimit") == "UNLIMITED" else instant("EndTime"),
         gpus=int(gpus[1]) if gpus else None,
         excluded=field("ExcNodeList"),
+        partition=field("Partition"),
+        nodes=int(re.findall(r"\d+", field("NumNodes") or "1")[0]),
     )
 
 
@@ -208,14 +218,26 @@ def down(nodes: Sequence[str]) -> list[str]:
     return sorted(set(said.split()).intersection(nodes))
 
 
+def _has_plenty(record: JobRecord, without: Sequence[str]) -> bool:
+    """Twice what the job needs, since not every node of a partition may suit it."""
+    if not without:
+        return False
+    with contextlib.suppress(SlurmError):
+        nodes = call("sinfo", "-h", "-N", "-p", record.partition, "-o", "%N").split()
+        gone = {*without, *(hostnames(record.excluded) if record.excluded else ())}
+        return len(set(nodes) - gone) >= 2 * record.nodes
+    return False
+
+
 class Queued(NamedTuple):
     id: str
     state: str
+    reason: str
     name: str
 
 
 def queued() -> list[Queued]:
     """This user's jobs."""
-    said = call("squeue", "-h", "--me", "--array", "-o", "%i %T %j")
-    rows = (line.split(" ", 2) for line in said.splitlines())
-    return [Queued(*row) for row in rows if len(row) == 3]
+    said = call("squeue", "-h", "--me", "--array", "-o", "%i|%T|%r|%j")
+    rows = (line.split("|", 3) for line in said.splitlines())
+    return [Queued(*row) for row in rows if len(row) == 4]

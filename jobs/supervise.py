@@ -84,8 +84,9 @@ def _requeue(job: slurm.Job, end: End, signalled: signal.Signals | None) -> int:
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     say(f"requeueing job {job.id}: {end.reason}")
+    nodes = end.memory.bad_nodes, end.memory.doubtful_nodes
     try:
-        ours = slurm.patiently(lambda: job.start_again(end.cause, end.memory.bad_nodes), warn)
+        ours = slurm.patiently(lambda: job.start_again(end.cause, *nodes), warn)
     except SlurmError as error:
         raise SlurmError(f"{error}. The run is safe: submit it again to go on") from None
     if not ours:

@@ -26,6 +26,7 @@ def rescue(orders: Orders, node: str) -> None:
     others = [name for name in orders.nodes if name != orders.nodes[0]] or [node]
     turn = others.index(node) if node in others else 1  # in turn, to spare Slurm a storm of calls
     time.sleep(_TURN_S * min(turn, _MAX_TURNS))
+    lost = orders.nodes[:1] if cause is Cause.NODE_FAILURE else ()
     for _ in range(_TRIES):
         with contextlib.suppress(SlurmError):
             if not slurm.show(job.id).is_batch:
@@ -33,7 +34,7 @@ def rescue(orders: Orders, node: str) -> None:
             if job.final or not (job.script or slurm.show(job.id).requeueable):
                 if cause is Cause.NODE_FAILURE:
                     slurm.call("scancel", job.id)
-            elif job.start_again(cause) and job.script:
+            elif job.start_again(cause, avoid=lost) and job.script:
                 slurm.call("scancel", job.id)
             return
         time.sleep(_TURN_S * 5)

@@ -157,7 +157,7 @@ def test_status_save_and_stop_work_from_the_login_node(lab):
     assert status()["recoverable_step"] == status()["step"] > saved
 
     held = lab.submit("run", [*options, "--sbatch-arg=--hold"], command)
-    assert status()["state"] == "queued"
+    assert status()["state"] == "held"
     assert lab.run("keepstep", "stop", job.run).startswith(f"cancelled job {held.id};")
 
     runs.hurry(job)

@@ -147,6 +147,16 @@ def test_a_node_that_fails_its_check_stays_excluded_after_the_requeue(lab):
     assert "Xid 79" in job.events(Interrupted)[0].evidence
 
 
+def test_a_lost_node_is_excluded_where_the_partition_has_plenty_of_others(lab):
+    job = submit(lab, "-N1", "--ranks-per-node=4")
+    job.event(Committed)
+    (lost,) = job.nodes()
+    job.family.find("agent").signal()
+    assert job.event(Allocated, lambda event: event.requeues).nodes != (lost,)
+    assert f"ExcNodeList={lost}" in lab.run("scontrol", "show", "job", job.id)
+    ends_undisturbed(job)
+
+
 def test_a_second_sbatch_of_a_live_run_waits_and_then_finds_it_finished(lab):
     job = submit(lab)
     job.event(Committed)

@@ -1,6 +1,7 @@
 """Random real faults against one run, and all that must hold at its end."""
 
 import contextlib
+import math
 import os
 import random
 import resource
@@ -27,7 +28,7 @@ class Chaos:
     """Each fault is a method that says whether it found something to strike."""
 
     def __init__(self, seed):
-        self.rng, self.job, self.frozen, self.damaged = random.Random(seed), None, [], set()
+        self.rng, self.job, self.frozen, self.damaged = random.Random(seed), None, [], {}
 
     def soak(self, count):
         struck, shared_before = Counter(), set(os.listdir("/dev/shm"))
@@ -89,7 +90,7 @@ class Chaos:
         data = bytearray(shard.read_bytes())
         data[self.rng.randrange(len(data))] ^= 1 << self.rng.randrange(8)
         shard.write_bytes(data)
-        self.damaged.add(name)
+        self.damaged.setdefault(name, journal.read_head(self.job.run).record.generation)
         rank.signal()
         return True
 
@@ -112,7 +113,7 @@ class Chaos:
         job = self.job
         commits = job.events(Committed)
         for resumed in job.events(Restored):
-            assert resumed.checkpoint not in self.damaged, resumed
+            assert resumed.generation <= self.damaged.get(resumed.checkpoint, math.inf), resumed
             # A commit that was logged late must still have come before its successor began.
             bad = {e.checkpoint for e in job.events(Quarantined)}
             older = [
@@ -121,7 +122,7 @@ class Chaos:
                 if c.generation < resumed.generation and c.checkpoint not in bad
             ]
             assert resumed.step >= max(older, default=0), resumed
-        assert {event.checkpoint for event in job.events(Quarantined)} <= self.damaged
+        assert {event.checkpoint for event in job.events(Quarantined)} <= self.damaged.keys()
         report = runs.as_json("report", job.run, "--no-sacct")
         assert sum(filter(None, report["seconds"].values())) == pytest.approx(report["wall_s"])
         assert min(filter(None, report["seconds"].values())) >= 0
@@ -211,7 +212,12 @@ class OnSlurm(Chaos):
     def settle(self):
         super().settle()
         while self.mend:
-            self.lab.node(*self.mend.pop())
+            action, node = self.mend.pop()
+            self.lab.node(action, node)
+            if action == "plug":  # what it still runs gets its chance, and then it is rebooted
+                super().settle()
+                self.lab.node("crash", node)
+                self.lab.node("revive", node)
 
     def harm_node(self, harm, mend):
         if not (nodes := self.job.nodes()):

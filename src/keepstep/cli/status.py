@@ -34,7 +34,7 @@ def _status(run: Path, seen: operate.Sighting) -> dict[str, Any]:
         "schema": documents.SCHEMA,
         "run": str(run),
         "state": seen.state,
-        "reason": record.reason if record.outcome and not live else None,
+        "reason": record.reason if record.outcome == seen.state else None,
         "job_id": next(iter(seen.jobs), record.job_id),
         "generation": record.generation or None,
         "step": live.step if live and live.step is not None else logged_step,
@@ -57,9 +57,14 @@ def _ledger(run: Path) -> dict[str, Any]:
 
 
 def _text(status: dict[str, Any]) -> str:
-    last = status["last_interruption"]
+    last, held = status["last_interruption"], status["state"] == "held"
+    why = (
+        f"it will not start until `scontrol release {status['job_id']}`"
+        if held
+        else status["reason"]
+    )
     rows = {
-        "State": ": ".join(filter(None, (status["state"], status["reason"]))),
+        "State": ": ".join(filter(None, (status["state"], why))),
         "Job": status["job_id"],
         "Generation": status["generation"],
         "Step": views.number(status["step"]),

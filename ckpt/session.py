@@ -26,18 +26,18 @@ _MAX_ERROR_CHARS = 500
 
 
 class Session:
-    _has_joined_supervisor = False
+    with_supervisor: "Session | None" = None  # a process has at most one
 
     def __init__(self, run: Path | None, state: State, settings: Settings, *, paced: bool) -> None:
         """Without a folder of its own, it belongs to the supervisor's run."""
         policy, comm = settings.policy, settings.comm
         if run is not None:
             self.world = world = worlds.meet(run, policy, comm)
-        elif Session._has_joined_supervisor:
+        elif Session.with_supervisor:
             raise RunError("under a supervisor, a process can attach only once")
         else:
             self.world = world = worlds.join_supervisor()
-            Session._has_joined_supervisor = True
+            Session.with_supervisor = self
         self._state, self._labels = state, settings.labels
         self.me = (world.generation, world.rank)
         self.meter = Meter()
@@ -193,7 +193,9 @@ def refusing_bad_arguments(*, supervised: bool) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if supervised:
+        if session := Session.with_supervisor:  # the end of a second link would look like a crash
+            session.link.send(wire.Refused(*session.me, str(error)))
+        elif supervised:
             world = worlds.join_supervisor()
             with world.socket:
                 refused = wire.Refused(world.generation, world.rank, str(error))

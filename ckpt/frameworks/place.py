@@ -69,7 +69,7 @@ class Place(Opaque):
             if getattr(loader, "__dict__", {}).get("persistent_workers"):
                 warn(
                     "persistent workers keep their random state from epoch to epoch, and it "
-                    "cannot be restored. The order of batches is exact; random transforms are not",
+                    "cannot be restored. The order of batches is exact; random numbers may differ",
                     once=True,
                 )
                 if later_epoch:  # only the first iterator draws a seed for them

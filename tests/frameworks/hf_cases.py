@@ -107,7 +107,11 @@ def build(folder, kind="plain", rows=27, **changes):
         args |= {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss"}
         args |= {"lr_scheduler_kwargs": {"patience": 1, "threshold": 0.9}}
     elif kind == "sharded":
-        parts = {"model": sharded_model(folder), "train_dataset": TOKENS, "eval_dataset": TOKENS[:6]}
+        parts = {
+            "model": sharded_model(folder),
+            "train_dataset": TOKENS,
+            "eval_dataset": TOKENS[:6],
+        }
     usual = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "use_cpu": True}
     usual |= {"logging_steps": 3, "learning_rate": 0.05, "disable_tqdm": True}
     arguments = transformers.TrainingArguments(str(folder), **usual | args | changes)

@@ -1,0 +1,105 @@
+"""The example trainers on two ranks, with real faults, on this machine and on the test cluster."""
+
+import functools
+import json
+import re
+import sys
+import tempfile
+
+import pytest
+from frameworks import forks
+
+from keepstep.drill.watched import Supervised
+from keepstep.events.types import Committed, Ended, Interrupted, Restored, Steps
+from support import checkpoints, runs
+from support.lab import until
+
+STEPS = 50  # an epoch has 12
+OPTIONS = ["--interval=7steps", "--no-standby"]
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def example(name, folder, *flags):
+    output = [] if name == "fsdp" else [f"--output={folder}/own"]
+    module = f"keepstep.jobs.examples.{name}_trainer"
+    return [sys.executable, "-m", module, f"--steps={STEPS}", *output, *flags]
+
+
+def unsupervised(name, folder):
+    argv = example(name, folder, f"--directory={folder}/run")[3:]
+    first, second = forks.launch("cases.example", name, argv, size=2)
+    assert (first.code, second.code) == (0, 0), first.error + second.error
+    return re.search(r"^digest (\w+)", first.output, re.MULTILINE)[1]
+
+
+@functools.cache
+def undisturbed(name):
+    with tempfile.TemporaryDirectory() as folder:
+        return unsupervised(name, folder)
+
+
+def committed(job):
+    """Looks seldom, since the ranks take seconds to import their libraries."""
+
+    def found():
+        assert not job.over, job.output()
+        return job.events(Committed)
+
+    return until("a commit", found, 300)[0].step
+
+
+def finish(job):
+    until("the end", lambda: job.over, 300)
+    return job.finish()
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("name", ["hf", "lightning"])
+def test_a_stop_request_and_a_damaged_newest_checkpoint_change_no_bit(tmp_path, name):
+    run, command = tmp_path / "run", example(name, tmp_path, "--step-time=0.5")
+    with Supervised(run, ["--local", "-n2", *OPTIONS], command, ONE_THREAD) as job:
+        committed(job)
+        assert runs.keepstep("stop", run).returncode == 0
+        assert finish(job) == 0, job.output()
+        assert [event.outcome for event in job.events(Ended)] == ["stopped"]
+        assert "digest" not in job.output()
+        runs.leaves_nothing(job)
+    *_, older, newest = checkpoints.live_steps(run)
+    assert newest == job.events(Interrupted)[0].step
+    checkpoints.flip(checkpoints.shard(run, newest, rank=1))
+
+    assert unsupervised(name, tmp_path) == undisturbed(name)
+    assert checkpoints.quarantined_steps(run) == [newest]
+    assert runs.resumed(job) == [0, older]
+
+
+def test_a_refusal_in_mid_run_is_not_retried(tmp_path):
+    script = (
+        "import keepstep\n"
+        "from keepstep.ckpt.frameworks.attachment import cannot_resume, refusing\n"
+        "with keepstep.attach() as run, refusing():\n"
+        "    raise cannot_resume('this', 'Try that')"
+    )
+    command = [sys.executable, "-c", script]
+    with Supervised(tmp_path, ["--local", "-n1", *OPTIONS], command) as job:
+        assert finish(job) == 2, job.output()
+        assert "cannot resume this" in job.events(Ended)[0].reason
+        assert runs.resumed(job) == [0]
+
+
+@pytest.mark.parametrize("name", ["hf", "lightning", "fsdp"])
+def test_from_submit_through_a_killed_rank_to_a_report(lab, name):
+    command = example(name, lab.home, "--step-time=0.3")
+    options = ["-N2", "--ranks-per-node=1", *OPTIONS]
+    job = lab.submit("run", options, command, env=ONE_THREAD)
+    victim = job.rank_at(1, committed(job) + 1)
+    job.strike(victim)
+    assert finish(job) == ["COMPLETED"], job.output()
+
+    assert job.events(Restored)[1].step >= 7
+    assert runs.digest(job) == undisturbed(name)
+    report = json.loads(lab.run("keepstep", "report", job.run, "--json"))
+    found = [(blow["cause"], blow["rank"], blow["node"]) for blow in report["interruptions"]]
+    assert found == [("crash", 1, victim.node)]
+    assert report["steps"]["recoverable"] == STEPS
+    assert any(span.phase_s for span in job.events(Steps)) == (name != "fsdp")

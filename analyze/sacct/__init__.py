@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import polars as pl
@@ -22,6 +23,8 @@ __all__ = ["Accounting", "Selection", "parse", "query", "read", "whole_jobs"]
 
 _MAX_WARNINGS = 10
 _MAX_SKIPPED_AT_START = 1000
+# What its rows are called, which dump of the file it is, the rows, and the lines that fit none.
+_Table = tuple[str, int, pl.DataFrame, Skipped]
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,11 @@ def parse(
         sources[source] = None
         converter = Converter(Clock(zone, source), [])
         skipped, jobs, rows, unit = converter.skipped, 0, 0, "line"
-        for unit, dump, text in _tables(iter(chunks), source, columns, skipped):
-            torn, typed = len(skipped), converter.convert(text)
+        for unit, dump, text, torn in _ahead(_tables(iter(chunks), source, columns)):
+            skipped += torn
+            before, typed = len(skipped), converter.convert(text)
             jobs, rows = jobs + typed[0].height, rows + typed[0].height + typed[1].height
-            is_unreadable = not jobs and len(skipped) > torn
+            is_unreadable = not jobs and len(skipped) > before
             if is_unreadable or len(skipped) > max(rows, _MAX_SKIPPED_AT_START):
                 line, why = min(skipped)
                 raise InputError(f"{source}, {unit} {line}: {why}")
@@ -92,9 +96,18 @@ def _drain(blocks: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.DataFrame([whole.drop_in_place(name).rechunk() for name in whole.columns])
 
 
-def _tables(
-    chunks: Iterator[bytes], source: str, columns: Sequence[str], skipped: Skipped
-) -> Iterator[tuple[str, int, pl.DataFrame]]:
+def _ahead(tables: Iterator[_Table]) -> Iterator[_Table]:
+    """Splits the next block on another core, while this one is converted."""
+    with ThreadPoolExecutor(1) as pool:
+        found = next(tables, None)
+        while found:
+            # Most dumps are one block, and are not worth a thread.
+            following = pool.submit(next, tables, None) if found[2].height > 10_000 else None
+            yield found
+            found = following.result() if following else next(tables, None)
+
+
+def _tables(chunks: Iterator[bytes], source: str, columns: Sequence[str]) -> Iterator[_Table]:
     head = next((chunk for chunk in chunks if chunk and not chunk.isspace()), b"")
     if not head:
         if not columns:
@@ -102,9 +115,12 @@ def _tables(
         head = b"\n"  # --noheader prints nothing when no job matches
     whole = itertools.chain([head], chunks)
     if (start := jsondump.begins(head)) is not None:
-        yield "entry", 0, jsondump.read(whole, start, source)
-    else:
-        yield from (("line", *part) for part in table.split(whole, source, columns, skipped))
+        yield "entry", 0, jsondump.read(whole, start, source), []
+        return
+    torn: Skipped = []
+    for dump, rows in table.split(whole, source, columns, torn):
+        yield "line", dump, rows, torn.copy()
+        torn.clear()
 
 
 def _report(skipped: Skipped, where: str, warn: Callable[[str], None]) -> None:

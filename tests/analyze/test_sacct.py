@@ -168,6 +168,15 @@ def test_the_size_of_a_block_changes_nothing(name, monkeypatch):
     assert history(lab("25.11", name)) == whole
 
 
+def test_a_dump_of_several_large_blocks_loses_nothing(monkeypatch):
+    rows = [row(i, "NODE_FAIL", i, i + 10) for i in range(1, 40_001)]
+    rows[30_000] = "30001|torn"
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 1 << 20)
+    result = keepstep("advise", "--sacct=-", "--cost=1", "--json", stdin=dump(*rows))
+    assert json.loads(result.out)["observed"]["interruptions"] == 39_999
+    assert result.err.count("skipped") == result.err.count("line 30002: skipped") == 1
+
+
 def test_overlapping_dumps_count_each_attempt_once_and_the_later_knows_more(tmp_path):
     early, late = tmp_path / "a", tmp_path / "b"
     early.write_bytes(dump(row(1, "NODE_FAIL", 0, 50), row(1, "RUNNING", 60, None)))

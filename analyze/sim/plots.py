@@ -11,6 +11,7 @@ from keepstep.analyze.sim.experiments import Results
 from keepstep.analyze.sim.runs import Summary
 from keepstep.analyze.sim.tally import FRACTIONS
 
+Subject = Summary | Results | Sequence[stragglers.Row]
 Curves = Mapping[str, Sequence[tuple[float, float]]]
 _COLOURS = ("useful", "rework", "checkpoint", "straggler")
 _STYLES = {"restart": "startup", "stopped": "unaccounted"}  # the rest are the ledger's own
@@ -18,15 +19,15 @@ _BAR_LEFT, _PITCH = 230, 28
 _FORMULA = "formula"
 
 
-def page(view: View, charts: Sequence[Chart]) -> str:
+def page(view: View, subject: Subject) -> str:
+    if isinstance(subject, Summary):
+        charts = [_shares([("", subject)], left=20)]
+    else:
+        charts = _of_results(subject) if isinstance(subject, Results) else _of_stragglers(subject)
     return _render("Simulation", view, [*charts, *view.tables])
 
 
-def of_summary(summary: Summary) -> list[Chart]:
-    return [_shares([("", summary)], left=20)]
-
-
-def of_results(results: Results) -> list[Chart]:
+def _of_results(results: Results) -> list[Chart]:
     done = [(case, summary) for case, summary in results.rows if summary]
     curves: dict[str, list[tuple[float, float]]] = {}
     for case, summary in done:
@@ -44,7 +45,7 @@ def of_results(results: Results) -> list[Chart]:
     return [*charts, _shares(named, _BAR_LEFT)] if named else []
 
 
-def of_stragglers(rows: Sequence[stragglers.Row]) -> list[Chart]:
+def _of_stragglers(rows: Sequence[stragglers.Row]) -> list[Chart]:
     curves: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
         name = f"a rank is slow in {row.chance * 100:g}% of steps"

@@ -68,6 +68,10 @@ class Ranks:
         return self._stage == _EXITING
 
     @property
+    def owe_a_save(self) -> bool:
+        return self._postponed or bool(self._saves)
+
+    @property
     def have_stepped(self) -> bool:
         return self.step > self._first_step
 

@@ -19,6 +19,7 @@ class Row:
     any_slow: float
     step: float  # the mean, over the ideal
     formula: float
+    steps: int = STEPS
 
 
 def row(ranks: int, chance: float, factor: float, seed: int) -> Row:

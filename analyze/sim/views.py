@@ -3,14 +3,17 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keepstep.analyze.output.views import Table, View, duration, number, share
-from keepstep.analyze.sim import assumptions, stragglers
+from keepstep.analyze.sim import assumptions
 from keepstep.analyze.sim.experiments import Case, Results
 from keepstep.analyze.sim.runs import Summary
 from keepstep.analyze.sim.tally import FRACTIONS, Ending
 from keepstep.units import count
+
+if TYPE_CHECKING:  # it loads NumPy
+    from keepstep.analyze.sim import stragglers
 
 Document = dict[str, Any]
 UNDETECTED = "not detected within the run"
@@ -111,7 +114,7 @@ def of_results(results: Results, block: str) -> View:
     return View(results.experiment.title, subtitle + ".", headlines, tables, notes)
 
 
-def of_stragglers(rows: Sequence[stragglers.Row], factor: float, block: str) -> View:
+def of_stragglers(rows: Sequence["stragglers.Row"], factor: float, block: str) -> View:
     cells = [
         [
             *(f"{row.ranks:,}", f"{row.chance:g}", f"{row.any_slow:.3f}"),
@@ -122,7 +125,7 @@ def of_stragglers(rows: Sequence[stragglers.Row], factor: float, block: str) -> 
     ]
     names = ("ranks", "one is slow", "any is slow", "step time", "formula", "goodput")
     table = Table("Simulated", [*(f">{name}" for name in names), ""], cells)
-    subtitle = f"Simulated: {stragglers.STEPS:,} steps for each row. The ideal step takes 1."
+    subtitle = f"Simulated: {rows[0].steps:,} steps for each row. The ideal step takes 1."
     return View("The straggler scale effect", subtitle, [], [table], [straggling(factor)])
 
 
@@ -174,7 +177,7 @@ def results_document(results: Results) -> Document:
     return {"experiment": results.name, "cases": cases, "assumptions": assumed}
 
 
-def stragglers_document(rows: Sequence[stragglers.Row], factor: float) -> Document:
+def stragglers_document(rows: Sequence["stragglers.Row"], factor: float) -> Document:
     cases = [asdict(row) | {"goodput": 1 / row.step} for row in rows]
     assumed = {"experiment": straggling(factor)}
     return {"experiment": "stragglers", "cases": cases, "assumptions": assumed}

@@ -95,9 +95,7 @@ class World:
             if end.outcome is not Outcome.REQUEUED:
                 return self._close(Ending.TIME_UP, "")
             if (granted := self._supply.allocate(self._now + self._folded_s)) is None:
-                return self._close(
-                    Ending.OUT_OF_NODES, "no node was left to take a lost one's place"
-                )
+                return self._close(Ending.OUT_OF_NODES, "no node was left for a lost one's place")
             tally.requeues += 1
             memory, spares = end.memory, granted[1]
             start_at = min(granted[0], self._until) - self._folded_s
@@ -156,7 +154,7 @@ class World:
             ranks.wake(self._now)
             self._settle()
             return
-        if ranks and not (self._terse and at == fault_at < written_at and ranks.have_stepped):
+        if ranks and self._needs_steps(ranks, at == written_at, at == fault_at):
             ranks.catch_up(self._now)
             self._deliver()
         if ranks and at == written_at:
@@ -176,6 +174,12 @@ class World:
             self._beat()
             self._inbox.append(facts.Tick())
         self._settle()
+
+    def _needs_steps(self, ranks: Ranks, at_commit: bool, at_fault: bool) -> bool:
+        """Whether the steps since the last report can change what is about to be decided."""
+        if at_commit:  # only the first can shorten the interval, since later saves cost the same
+            return ranks.owe_a_save or not self._live
+        return not (at_fault and self._terse and ranks.have_stepped)
 
     def _tick_at(self) -> float:
         """The first deadline that no heartbeat and no unreported step will have put off."""
@@ -210,15 +214,10 @@ class World:
             self._fold(ranks)
 
     def _deliver(self) -> None:
-        inbox, handle, perform, now = (
-            self._inbox,
-            self._coordinator.handle,
-            self._perform,
-            self._now,
-        )
+        inbox, handle, now = self._inbox, self._coordinator.handle, self._now
         while inbox:
             for action in handle(inbox.popleft(), now):
-                perform[type(action)](action)
+                self._perform[type(action)](action)
 
     def _fold(self, ranks: Ranks) -> None:
         """After a commit, or after a restore that is as good as one."""
@@ -239,9 +238,8 @@ class World:
             # The rules count failures since the last commit, so they must see one before a run
             # of failures with none.
             calm_s -= scenario.lag_s + 2 * busy_s / steps  # and it must be seen to step
-            if self._next.at_s - self._fault.at_s < 1.01 * (
-                scenario.restart_s + scenario.lag_s + cycle_s
-            ):
+            commit_s = scenario.restart_s + cycle_s + scenario.lag_s
+            if self._next.at_s - self._fault.at_s < 1.01 * commit_s:
                 return
         if (cycles := int(min(calm_s / cycle_s, (self._total - step) // steps - 2))) > 0:
             self._starts = 0

@@ -1,5 +1,6 @@
 """`keepstep simulate`."""
 
+import json
 import math
 import os
 import sys
@@ -19,11 +20,11 @@ from keepstep.errors import InputError, RunError
 from keepstep.units import count
 
 if TYPE_CHECKING:
-    from keepstep.analyze.output.charts import Chart
     from keepstep.analyze.output.views import View
+    from keepstep.analyze.sim.plots import Subject
 
-    # The document, the view with bars of a given block, and the page's pictures.
-    Result = tuple[dict[str, Any], Callable[[str], View], list[Chart]]
+    # The document, the view with bars of a given block, and what the plots are drawn from.
+    Result = tuple[dict[str, Any], Callable[[str], View], "Subject"]
 
 _EXPERIMENTS = ("interval", "async", "hangs", "scale", "spares", "stragglers", "plain")
 _RUNS, _PRESET_RUNS = 20, 1
@@ -125,22 +126,29 @@ def command(as_json: bool, html: Path | None, **flags: Any) -> None:
       keepstep simulate --preset llama3 --experiment plain --html plain.html
       keepstep simulate runs/a --spares 2
     """
-    from keepstep.analyze.output import documents, exports, terminal
-    from keepstep.analyze.sim import plots
-
     given = {k: v for k, v in flags.items() if v is not None and v is not False and v != ()}
     _check_outputs(given, html, as_json)
     if given.pop("replay", False):
         _replay(given | ({"html": html} if html else {}), as_json)
         return
     is_stragglers = given.get("experiment") == "stragglers"
-    document, view, charts = _stragglers(given) if is_stragglers else _simulate(given)
+    document, view, subject = _stragglers(given) if is_stragglers else _simulate(given)
     if html:
-        exports.write(html, plots.page(view(""), charts).encode())
+        from keepstep.analyze.output import exports
+        from keepstep.analyze.sim import plots
+
+        exports.write(html, plots.page(view(""), subject).encode())
     if as_json:
-        click.echo(documents.dumps({"simulated": True, **document}))
+        _print_json({"simulated": True, **document})
     elif "-" not in (str(html), str(flags["save_trace"])):
+        from keepstep.analyze.output import terminal
+
         terminal.show(view("█" if "utf" in (sys.stdout.encoding or "").lower() else "#"))
+
+
+def _print_json(document: dict[str, Any]) -> None:
+    # Not through the analyzers' documents, whose imports take longer than many a simulation.
+    click.echo(json.dumps({"schema": 1, **document}, indent=2, allow_nan=False))
 
 
 def _check_outputs(given: dict[str, Any], html: Path | None, as_json: bool) -> None:
@@ -166,7 +174,6 @@ def _allow_only(names: set[str], given: dict[str, Any], what: str) -> None:
 
 
 def _replay(given: dict[str, Any], as_json: bool) -> None:
-    from keepstep.analyze.output import documents
     from keepstep.ckpt import recording
 
     _allow_only({"run"}, given, "--replay")
@@ -174,7 +181,7 @@ def _replay(given: dict[str, Any], as_json: bool) -> None:
         raise InputError("--replay needs a run's folder")
     found = recording.replay(Path(given["run"]))
     if as_json:
-        click.echo(documents.dumps(vars(found)))
+        _print_json(vars(found))
     if found.difference:
         raise RunError(found.difference)
     if not as_json:
@@ -182,7 +189,7 @@ def _replay(given: dict[str, Any], as_json: bool) -> None:
 
 
 def _stragglers(given: dict[str, Any]) -> "Result":
-    from keepstep.analyze.sim import faults, plots, stragglers, views
+    from keepstep.analyze.sim import faults, stragglers, views
 
     _allow_only({"experiment", "slow_chance", "slow_factor", "seed"}, given, "this experiment")
     factor = given.get("slow_factor", faults.SLOW_FACTOR)
@@ -192,13 +199,12 @@ def _stragglers(given: dict[str, Any]) -> "Result":
     return (
         views.stragglers_document(rows, factor),
         lambda block: views.of_stragglers(rows, factor, block),
-        plots.of_stragglers(rows),
+        rows,
     )
 
 
 def _simulate(given: dict[str, Any]) -> "Result":
-    from keepstep.analyze.output import exports
-    from keepstep.analyze.sim import experiments, plots, runs, settings, tracefile, views
+    from keepstep.analyze.sim import experiments, runs, settings, tracefile, views
     from keepstep.analyze.sim.eventfiles import EventFiles
 
     if "slow_chance" in given:
@@ -215,29 +221,33 @@ def _simulate(given: dict[str, Any]) -> "Result":
         return (
             {"seed": seed, **views.results_document(results)},
             lambda block: views.of_results(results, block),
-            plots.of_results(results),
+            results,
         )
     summary = runs.simulate(settings.scenario(given, beneath), number, seed, listen)
     if "save_trace" in given:
+        from keepstep.analyze.output import exports
+
         faults = summary.scenario.trace.faults(runs.run_seed(seed, 0))
         exports.write(given["save_trace"], tracefile.write(faults, summary.tallies[0].wall_s))
     measured = beneath.get("measured_goodput")
     return (
         {"seed": seed, **views.document(summary), "measured_goodput": measured},
         lambda block: views.of_summary(summary, measured, block),
-        plots.of_summary(summary),
+        summary,
     )
 
 
 def _sources(given: dict[str, Any]) -> dict[str, Any]:
     """Reads what `given` names, in place. Returns the settings that flags may override."""
     from keepstep.analyze.output.terminal import warn
-    from keepstep.analyze.sim import history, tracefile
+    from keepstep.analyze.sim import tracefile
 
     if "run" in given and "preset" in given:
         raise InputError("a RUN and --preset both supply faults and costs; give only one")
     beneath = dict(PRESETS.get(given.get("preset", ""), {}))
     if "run" in given:
+        from keepstep.analyze.sim import history
+
         beneath = history.of_run(given["run"], warn)
     if "nodes" in given and "trace" in beneath and not given.keys() & {"mtbf_s", "trace"}:
         raise InputError("the faults of a run or a preset are for its own size; add --mtbf")

@@ -195,7 +195,10 @@ def parse_job(text: str) -> JobRecord:
     gpus = re.search(r"gres/gpu=(\d+)", field("AllocTRES") or field("TRES"))
     return JobRecord(
         JobState(
-            field("JobState"), field("Reason"), int(field("Restarts")), bool(field("PreemptTime"))
+            _state(field("JobState")),
+            field("Reason"),
+            int(field("Restarts")),
+            bool(field("PreemptTime")),
         ),
         is_batch=field("BatchFlag") != "0",
         requeueable=field("Requeue") != "0",
@@ -207,6 +210,11 @@ def parse_job(text: str) -> JobRecord:
         partition=field("Partition"),
         nodes=int(re.findall(r"\d+", field("NumNodes") or "1")[0]),
     )
+
+
+def _state(shown: str) -> str:
+    """These two mask RUNNING for a moment, such as the very one in which a preemption begins."""
+    return "RUNNING" if shown in ("SIGNALING", "RESIZING") else shown
 
 
 def hostnames(node_list: str) -> tuple[str, ...]:
@@ -240,4 +248,4 @@ def queued() -> list[Queued]:
     """This user's jobs."""
     said = call("squeue", "-h", "--me", "--array", "-o", "%i|%T|%r|%j")
     rows = (line.split("|", 3) for line in said.splitlines())
-    return [Queued(*row) for row in rows if len(row) == 4]
+    return [Queued(row[0], _state(row[1]), *row[2:]) for row in rows if len(row) == 4]

@@ -23,6 +23,7 @@ from keepstep.ckpt.tensors import is_dtensor
 from keepstep.ckpt.tree import Capture, State
 from keepstep.ckpt.world import supervisor_run
 from keepstep.errors import InputError, MismatchError
+from keepstep.units import count
 
 
 def refusing() -> contextlib.AbstractContextManager[None]:
@@ -47,7 +48,8 @@ def check_call(options: Mapping[str, Any], callbacks: Iterable[object], ours: ty
 def check_world(size: int, advice: str) -> None:
     if supervisor_run() and size != (started := int(os.environ["KEEPSTEP_SIZE"])):
         raise InputError(
-            f"keepstep started {started} ranks, but the trainer is set up for {size}. {advice}"
+            f"keepstep started {count(started, 'rank')}, but the trainer is set up for {size}. "
+            + advice
         )
 
 

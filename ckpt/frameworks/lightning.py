@@ -83,8 +83,9 @@ def _check_launch(trainer: Any) -> None:
         raise cannot_resume(type(strategy).__name__, "Use 'ddp', or ModelParallelStrategy")
     if "_MultiProcessingLauncher" in _kinds(strategy.launcher):
         raise cannot_resume("ranks that Lightning spawns or forks", "Use strategy='ddp'")
-    attachment.check_world(
-        trainer.world_size, "Set devices to the ranks on each node, and num_nodes to the nodes"
+    attachment.check_world(  # its `world_size` would just repeat WORLD_SIZE
+        trainer.num_devices * trainer.num_nodes,
+        "Set devices to the ranks on each node, and num_nodes to the nodes",
     )
 
 

@@ -36,9 +36,12 @@ class FitState(LoopState):
 
     def log(self, update: Callable[..., None], /, key: str, *args: Any) -> None:
         """An epoch's mean goes on from where it was. Lightning makes its holder on first use."""
+        self._restore_sums(key)
+        update(key, *args)
+
+    def _restore_sums(self, key: str) -> None:
         for name, value in self._unlogged.pop(key, {}).items():
             setattr(self._private["results"][key], name, value)
-        update(key, *args)
 
     def capture(self) -> dict[str, Any]:
         trainer, module, parts = self._trainer, self._trainer.lightning_module, self._private
@@ -71,6 +74,8 @@ class FitState(LoopState):
         self.within, trainer.should_stop = state["within"], state["stops"]
         parts["first_batch"] = False if self.within else None
         parts["metrics"], self._unlogged = dict(state["last_logged"]), dict(state["sums"])
+        for key in parts["results"]:  # logged by a start hook
+            self._restore_sums(key)
         if state["precision"]:
             trainer.precision_plugin.load_state_dict(state["precision"])
         for name, gradient in state["gradients"].items():

@@ -118,22 +118,26 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
 
 
 def by_name(method: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """A call's arguments, all named as the framework's own method names them."""
-    return dict(zip(_parameters(method), args, strict=False), **kwargs)
+    """A call's arguments, all by name."""
+    for parameters in _signatures(method):
+        if all(each.kind is not each.VAR_POSITIONAL for each in parameters):
+            break
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return dict(zip(names[: len(args)], args, strict=True), **kwargs)
 
 
-def _parameters(method: Any) -> list[str]:
-    """A subclass's method may take `*args, **kwargs` and hand them on."""
-    method = inspect.unwrap(method)
+def _signatures(method: Any) -> list[list[inspect.Parameter]]:
+    """Of the method and of those that it overrides, since it may just hand `*args` on."""
+    method = inspect.unwrap(method, stop=inspect.ismethod)
     kinds = type(method.__self__).__mro__ if inspect.ismethod(method) else ()
     defined = [vars(kind)[method.__name__] for kind in kinds if method.__name__ in vars(kind)]
-    if not defined:
-        return list(inspect.signature(method).parameters)
-    return list(inspect.signature(defined[-1]).parameters)[1:]
+    inherited = [list(inspect.signature(each).parameters.values())[1:] for each in defined]
+    return [list(inspect.signature(method).parameters.values()), *inherited]
 
 
 def _takes(method: Any, argument: str) -> bool:
-    return callable(method) and argument in _parameters(method)
+    signatures = _signatures(method) if callable(method) else []
+    return any(each.name == argument for parameters in signatures for each in parameters)
 
 
 def _absent(library: str, root: Any, path: str) -> InputError:

@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -84,6 +85,18 @@ def refusal(action):
     except KeepstepError as error:
         return str(error)
     return "nothing was refused"
+
+
+def as_if_started(ranks, action):
+    """By a supervisor, which is told of no refusal."""
+    env = {"KEEPSTEP_AGENT": "agent", "KEEPSTEP_RUN": "run", "KEEPSTEP_SIZE": str(ranks)}
+    env |= {"TORCHELASTIC_RUN_ID": "test", "LOCAL_RANK": "0"} if ranks == 1 else {}
+    telling = "keepstep.ckpt.frameworks.attachment.refusing_bad_arguments"
+    with (
+        mock.patch.dict(os.environ, env),
+        mock.patch(telling, return_value=contextlib.nullcontext()),
+    ):
+        action()
 
 
 def run_snippets(heading, names):

@@ -74,6 +74,14 @@ class Shrinking(transformers.TrainerCallback):
     on_train_begin = on_epoch_begin
 
 
+class Subclass(transformers.Trainer):
+    def train(self, *args, **kwargs):
+        return super().train(*args, **kwargs)
+
+    def _finalize_training(self, *args, **kwargs):
+        return super()._finalize_training(*args, **kwargs)
+
+
 def sharded_model(folder):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 16}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=2, attention_dropout=0.2)
@@ -115,7 +123,7 @@ def build(folder, kind="plain", rows=27, **changes):
     usual = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "use_cpu": True}
     usual |= {"logging_steps": 3, "learning_rate": 0.05, "disable_tqdm": True}
     arguments = transformers.TrainingArguments(str(folder), **usual | args | changes)
-    trainer = transformers.Trainer(args=arguments, **parts)
+    trainer = (Subclass if kind == "workers" else transformers.Trainer)(args=arguments, **parts)
     if kind == "stream":  # as fp16 has on a GPU
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
     return trainer
@@ -169,6 +177,7 @@ def refusals(rank, folder):
         "pass directory=": lambda: start(options={"directory": None}),
         "'model' is the trainer's": lambda: start(options={"state": {"model": {}}}),
         "attached already": lambda: start(spoil=lambda t: keepstep.hf.attach(t, directory=folder)),
+        "2 ranks, but the trainer is set up for 1": lambda: cases.as_if_started(2, start),
         "needs a Trainer": lambda: keepstep.hf.attach(Net()),
         "would start at step 0": lambda: start("out/checkpoint-500"),
     }

@@ -76,6 +76,7 @@ class Net(lightning.LightningModule):
     def on_train_epoch_start(self):
         self.net[1].running_mean.mul_(0.9 + torch.rand(()) / 10)
         self.history.append(self.current_epoch)
+        self.log("starts", 1.0, reduce_fx="sum", sync_dist=True)
 
     def on_train_epoch_end(self):
         logged = {name: value.item() for name, value in self.trainer.callback_metrics.items()}
@@ -222,6 +223,9 @@ def refusals(rank, folder):
         "from an iterator": lambda: start(data=iter([torch.ones(3, 4)])),
         "only some have a state_dict": lambda: start(data=[Stream(), DataLoader(Rows(6), 3)]),
         "Odd.when has type object": lambda: start(callbacks=[Odd()]),
+        "1 rank, but the trainer is set up for 2": lambda: cases.as_if_started(
+            1, lambda: start(devices=2)
+        ),
         "needs a Trainer": lambda: keepstep.lightning.attach(Net()),
         "would start at step 0": lambda: start("epoch=3.ckpt"),
     }

@@ -56,7 +56,7 @@ def of_run(folder: str, warn: Callable[[str], None]) -> dict[str, Any]:
     assert first.start is not None
     blocking_s = books.checkpoints.blocking_s or 0.0
     paces = [_steady(generation, blocking_s) for generation in run.generations()]
-    steps, seconds = map(sum, zip(*paces, strict=True))
+    steps, seconds = sum(pace[0] for pace in paces), sum(pace[1] for pace in paces)
     step_s = max(seconds / steps if steps else 0.0, books.ideal_step_s)
     starts = list(_starts(run, step_s))
     start_s = _mean([took_s for cold, took_s in starts if cold and took_s is not None])

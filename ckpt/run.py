@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import signal
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from keepstep.ckpt import process, settings
+from keepstep.ckpt import probe, process, settings
 from keepstep.ckpt.batches import END, Places, Positions
 from keepstep.ckpt.narration import warn
 from keepstep.ckpt.session import Session, refusing_bad_arguments
@@ -143,6 +144,8 @@ class Run:
         session = self._live_session()
         link, meter = session.link, session.meter
         now, step = meter.step_done(), meter.step
+        if self._tracer:
+            self._tracer.step_done(step, batched=self.epoch is not None)
         if now >= self._report_at or session.reported_step < link.renew_at <= step:
             self._report_at = now + _REPORT_S
             session.report()
@@ -218,6 +221,11 @@ class Run:
         self._timers = torch_objects.timers(session.meter) if torch_objects and supervised else []
         session.reported_step = self.resumed_from or 0
         session.meter.start(self.resumed_from or 0)
+        self._tracer = None
+        if supervised and (drill := os.environ.get(probe.DRILL)):
+            from keepstep.ckpt.tracer import Tracer
+
+            self._tracer = Tracer(Path(drill), session, self._state)
         self._active = True
         return self
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("support")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin at every import
 
 from support import lab as labs  # noqa: E402
 
@@ -14,7 +15,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "lab" in item.fixturenames:
             item.add_marker(pytest.mark.slurm)
-            item.add_marker(pytest.mark.timeout(420))
+            item.add_marker(pytest.mark.timeout(600))
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ def test_an_undisturbed_run_repeats_itself(tmp_path):
 @pytest.mark.parametrize("mpi", [False, True], ids=["plain", "mpi"])
 def test_crashes_at_chosen_steps_resume_from_the_checkpoint_before(tmp_path, mpi):
     faults = "1:1:130:kill", "2:2:410:raise"
-    with runs.start(tmp_path, "", *faults, mpi=mpi, no_skips=True) as job:
+    with runs.start(tmp_path, "--standby", *faults, mpi=mpi, no_skips=True) as job:
         runs.ends_undisturbed(job, mpi=mpi)
         assert runs.resumed(job) == [0, 100, 400]
         assert [(e.step, e.rank) for e in job.events(Interrupted)] == [(130, 1), (410, 2)]

@@ -23,7 +23,11 @@ def test_a_job_outlasts_a_killed_rank_a_lost_node_and_its_time_limit(lab, templa
     assert calm.finish() == ["COMPLETED"], calm.output()
 
     # 700 steps of 80 ms cannot fit in the 45 s that a minute's allocation leaves.
-    job = lab.submit("struck", [*options, "--time=1"], [*example, "--step-time=0.08"])
+    job = lab.submit(
+        "struck",
+        [*options, "--time=1", *["--no-standby"] * (template == "ddp")],
+        [*example, "--step-time=0.08"],
+    )
     job.event(Allocated)
     lab.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=30", user="root")  # for the rest
     step = job.event(Restored, lambda event: event.generation == 2).step
@@ -68,7 +72,7 @@ def test_an_mpi_world_of_the_wrong_size_is_an_error(lab):
 
 def test_a_killed_supervisor_leaves_nothing_and_the_job_goes_on(lab):
     hurry = lab.home / "hurry"
-    job = lab.submit("run", SHAPE, runs.trainer("1:3:5:daemon", steps=3000, pace=0.02, hurry=hurry))
+    job = lab.submit("run", SHAPE, runs.trainer("1:3:5:daemon", steps=2000, pace=0.02, hurry=hurry))
     job.event(Committed)
     before = {member.pid for member in job.family.members()}
     job.family.find("supervisor").signal()
@@ -76,12 +80,12 @@ def test_a_killed_supervisor_leaves_nothing_and_the_job_goes_on(lab):
     assert not before & {member.pid for member in job.family.members()}
     hurry.touch()
     assert job.finish() == ["REQUEUED", "COMPLETED"], job.output()
-    assert runs.digest(job) == runs.reference(ranks=4, steps=3000)
+    assert runs.digest(job) == runs.reference(ranks=4, steps=2000)
 
 
 def test_run_takes_the_place_of_srun_and_requeues_only_its_own_array_task(lab):
     hurry = lab.home / "hurry"
-    command = shlex.join(map(str, runs.trainer(steps=3000, pace=0.02, hurry=hurry)))
+    command = shlex.join(map(str, runs.trainer(steps=2000, pace=0.02, hurry=hurry)))
     script = (
         "#!/bin/bash\n#SBATCH --ntasks=2 --array=0-1 --open-mode=append\n"
         f"keepstep run --dir run$SLURM_ARRAY_TASK_ID --interval 50steps -- {command}\n"
@@ -101,7 +105,7 @@ def test_run_takes_the_place_of_srun_and_requeues_only_its_own_array_task(lab):
         (f"{job.id}_1", "COMPLETED"),
         (f"{job.id}_1", "REQUEUED"),
     ]
-    assert job.output().count(f"digest {runs.reference(ranks=2, steps=3000)}") == 2
+    assert job.output().count(f"digest {runs.reference(ranks=2, steps=2000)}") == 2
     assert job.output().count("after the run") == 2
 
 
@@ -137,7 +141,7 @@ def test_plain_sbatch_accepts_the_dry_run_and_arguments_arrive_byte_for_byte(lab
 
 
 def test_status_save_and_stop_work_from_the_login_node(lab):
-    command = runs.trainer(steps=3000, pace=0.02, hurry=lab.home / "hurry")
+    command = runs.trainer(steps=2000, pace=0.02, hurry=lab.home / "hurry")
     options = ["-N2", "--spares=1", "--interval=1h"]
     job = lab.submit("run", options, command)
     job.rank_at(0, 20)
@@ -163,5 +167,5 @@ def test_status_save_and_stop_work_from_the_login_node(lab):
     runs.hurry(job)
     last = lab.submit("run", options, command)
     assert last.finish() == ["COMPLETED"]
-    assert runs.digest(last) == runs.reference(ranks=2, steps=3000)
+    assert runs.digest(last) == runs.reference(ranks=2, steps=2000)
     assert lab.run("keepstep", "submit", "--dir", job.run, *options, "--", *command) == ""

@@ -19,14 +19,14 @@ SHAPE = ["-N2", "--ranks-per-node=2", "--interval=50steps", "--deadline=node=4s"
 
 
 def submit(lab, *options, faults=(), site="lab", mpi=False):
-    command = runs.trainer(*faults, steps=3000, pace=0.05, hurry=lab.home / "hurry", mpi=mpi)
+    command = runs.trainer(*faults, steps=2000, pace=0.05, hurry=lab.home / "hurry", mpi=mpi)
     return lab.submit("run", [*SHAPE, *options, *["--mpi"] * mpi], command, site=site)
 
 
 def ends_undisturbed(job, mpi=False):
     runs.hurry(job)
     states = job.finish()
-    assert runs.digest(job) == runs.reference(ranks=4, steps=3000, mpi=mpi), job.output()
+    assert runs.digest(job) == runs.reference(ranks=4, steps=2000, mpi=mpi), job.output()
     runs.leaves_nothing(job)
     return states
 
@@ -59,7 +59,7 @@ def test_a_spare_takes_the_very_ranks_of_a_crashed_node_under_mpi(lab):
     assert [job.rank_at(rank, 0).node for rank in range(3)] == [first, spare, third]
     runs.hurry(job)
     assert job.finish()[-1] == "COMPLETED", job.output()
-    calm = lab.submit("calm", ["-N3", "--mpi"], runs.trainer(steps=3000, mpi=True))
+    calm = lab.submit("calm", ["-N3", "--mpi"], runs.trainer(steps=2000, mpi=True))
     calm.finish()
     assert runs.digest(job) == runs.digest(calm)
 

@@ -52,7 +52,9 @@ def test_a_new_checkpoint_renews_the_restart_budget(tmp_path):
 
 
 def test_faults_during_recovery_are_survived(tmp_path):
-    with runs.start(tmp_path, "", "1:0:70:kill", "2:1:start:kill", "3:2:start:raise") as job:
+    with runs.start(
+        tmp_path, "--standby", "1:0:70:kill", "2:1:start:kill", "3:2:start:raise"
+    ) as job:
         runs.ends_undisturbed(job)
         assert [event.rank for event in job.events(Interrupted)] == [0, 1, 2], job.output()
 

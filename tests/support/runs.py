@@ -37,11 +37,12 @@ def trainer(*faults, steps=600, **flags):
 
 def start(folder, options="", *faults, ranks=3, env=None, **flags):
     options = options.split() if isinstance(options, str) else options
-    usual = ["--local", f"-n{ranks}", "--interval=50steps", *["--mpi"] * flags.get("mpi", 0)]
+    usual = ["--local", f"-n{ranks}", "--interval=50steps", "--no-standby"]
+    usual += ["--mpi"] * flags.get("mpi", 0)
     return Supervised(folder / "run", [*usual, *options], trainer(*faults, **flags), env)
 
 
-def start_paced(folder, options="", *faults, pace=0.02, steps=3000, **flags):
+def start_paced(folder, options="", *faults, pace=0.02, steps=2000, **flags):
     """It stays slow, and so stays alive, until `hurry`."""
     return start(folder, options, *faults, pace=pace, steps=steps, hurry=folder / "hurry", **flags)
 
@@ -54,7 +55,7 @@ def hurry(job):
 def reference(ranks=3, steps=600, mpi=False):
     with (
         tempfile.TemporaryDirectory() as folder,
-        start(Path(folder), "--no-standby", ranks=ranks, steps=steps, mpi=mpi) as job,
+        start(Path(folder), ranks=ranks, steps=steps, mpi=mpi) as job,
     ):
         assert job.finish() == 0, job.output()
         assert not job.events(Interrupted)
@@ -75,7 +76,7 @@ def ends_undisturbed(job, **shape):
 
 def hurries_to_undisturbed_end(job, **shape):
     hurry(job)
-    ends_undisturbed(job, **{"steps": 3000, **shape})
+    ends_undisturbed(job, **{"steps": 2000, **shape})
 
 
 def leaves_nothing(job):

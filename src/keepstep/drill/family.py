@@ -34,12 +34,14 @@ class Family:
         self.env = {_TOKEN: secrets.token_hex(8)}
 
     def members(self) -> list[Member]:
-        found = []
+        found, mark = [], f"{_TOKEN}={self.env[_TOKEN]}\0".encode()
         for pid in psutil.pids():
-            with contextlib.suppress(psutil.Error, OSError):
-                process = psutil.Process(pid)
-                if (env := process.environ()).get(_TOKEN) == self.env[_TOKEN]:
-                    found.append(_identify(process, env))
+            with (
+                contextlib.suppress(psutil.Error, OSError),
+                open(f"/proc/{pid}/environ", "rb", 0) as file,
+            ):
+                if mark in file.read():
+                    found.append(_identify(psutil.Process(pid)))
         return found
 
     def find(self, role: str, *, rank: int | None = None, node: str | None = None) -> Member | None:
@@ -54,7 +56,8 @@ class Family:
                 member.signal()
 
 
-def _identify(process: psutil.Process, env: dict[str, str]) -> Member:
+def _identify(process: psutil.Process) -> Member:
+    env = process.environ()
     argv, node, rank = process.cmdline(), env.get("SLURMD_NODENAME"), None
     module = argv[3] if argv[1:3] == ["-P", "-m"] and argv[3:] else ""
     if len(mark := env.get(processes.MARK, "").split("/")) == 5:

@@ -18,7 +18,7 @@ from keepstep.events.types import Event
 
 _T = TypeVar("_T")
 _E = TypeVar("_E", bound=Event)
-_POLL_S = 0.01
+_POLL_S = 0.02
 
 
 class EndedError(RunError):
@@ -42,14 +42,15 @@ class Watched:
     def wait(self, what: str, found: Callable[[], _T | None]) -> _T:
         deadline = time.monotonic() + self.patience_s
         while True:
-            over = self.over
+            over, began_s = self.over, time.thread_time()
             if result := found():
                 return result
             if over or time.monotonic() > deadline:
                 tail = "\n".join(self.output().splitlines()[-40:])
                 kind, why = (EndedError, "ended") if over else (RunError, "took too long")
                 raise kind(f"waited for {what}, but the run {why}. Its last output:\n{tail}")
-            time.sleep(_POLL_S)
+            # Watching must not take the cores from what is watched.
+            time.sleep(min(max(_POLL_S, 20 * (time.thread_time() - began_s)), 0.25))
 
     def event(self, kind: type[_E], test: Callable[[_E], object] = lambda _: True) -> _E:
         return self.wait(kind.__name__, lambda: next(filter(test, self.events(kind)), None))

@@ -3,14 +3,18 @@
 import functools
 import json
 import re
+import signal
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from frameworks import forks
 
-from keepstep.drill.watched import Supervised
+from keepstep.ckpt import control
+from keepstep.drill.watched import Supervised, Watched
 from keepstep.events.types import Committed, Ended, Interrupted, Restored, Steps
+from keepstep.jobs import operate
 from support import checkpoints, runs
 from support.lab import until
 
@@ -25,9 +29,14 @@ def example(name, folder, *flags):
     return [sys.executable, "-m", module, f"--steps={STEPS}", *output, *flags]
 
 
+def forked(name, folder, *flags):
+    """With no supervisor, which saves importing the libraries in each rank."""
+    argv = example(name, folder, f"--directory={folder}/run", *flags)[3:]
+    return forks.launch("cases.example", name, argv, size=2)
+
+
 def unsupervised(name, folder):
-    argv = example(name, folder, f"--directory={folder}/run")[3:]
-    first, second = forks.launch("cases.example", name, argv, size=2)
+    first, second = forked(name, folder)
     assert (first.code, second.code) == (0, 0), first.error + second.error
     return re.search(r"^digest (\w+)", first.output, re.MULTILINE)[1]
 
@@ -36,6 +45,11 @@ def unsupervised(name, folder):
 def undisturbed(name):
     with tempfile.TemporaryDirectory() as folder:
         return unsupervised(name, folder)
+
+
+def is_training(run):
+    status = control.live_status(run)
+    return status and status.step
 
 
 def committed(job):
@@ -56,14 +70,14 @@ def finish(job):
 @pytest.mark.timeout(420)
 @pytest.mark.parametrize("name", ["hf", "lightning"])
 def test_a_stop_request_and_a_damaged_newest_checkpoint_change_no_bit(tmp_path, name):
-    run, command = tmp_path / "run", example(name, tmp_path, "--step-time=0.5")
-    with Supervised(run, ["--local", "-n2", *OPTIONS], command, ONE_THREAD) as job:
-        committed(job)
-        assert runs.keepstep("stop", run).returncode == 0
-        assert finish(job) == 0, job.output()
-        assert [event.outcome for event in job.events(Ended)] == ["stopped"]
-        assert "digest" not in job.output()
-        runs.leaves_nothing(job)
+    run, job = tmp_path / "run", Watched(tmp_path / "run")
+    with ThreadPoolExecutor(1) as thread:
+        ranks = thread.submit(forked, name, tmp_path, "--step-time=1")
+        until("the run to begin", lambda: ranks.done() or is_training(run), 300)
+        operate.save(run, 120)
+        operate.stop(run, 120)
+    assert [rank.code for rank in ranks.result()] == [128 + signal.SIGTERM] * 2
+    assert "digest" not in ranks.result()[0].output
     *_, older, newest = checkpoints.live_steps(run)
     assert newest == job.events(Interrupted)[0].step
     checkpoints.flip(checkpoints.shard(run, newest, rank=1))

@@ -32,7 +32,7 @@ from keepstep.wire import trust
 from keepstep.wire.streams import Peer
 
 PER_NODE, STEP_S, EVERY, HANG_AT, DEADLINE_S, GUILTY = 8, 2.0, 10, 25, 10.0, 37
-CHUNKS = ("0123456789abcdef",) * 128  # as for a shard of 1 GiB
+CHUNKS = "0123456789abcdef" * 128  # as for a shard of 1 GiB
 
 
 class Node:
@@ -69,7 +69,9 @@ class Node:
                     self.peer.transport.close()
 
     def receipt(self, rank):
-        shard = wire.Shard(rank, manifest.shard_path(rank), 1 << 30, 8, CHUNKS[0], 1 << 23, CHUNKS)
+        shard = wire.Shard(
+            rank, manifest.shard_path(rank), 1 << 30, 8, CHUNKS[:16], 1 << 23, CHUNKS
+        )
         return wire.Receipt(1, rank, self.saved, shard)
 
     def answer(self, rank):

@@ -126,7 +126,7 @@ def parse(data: bytes, path: Path, xxh3: str | None = None) -> Manifest:
     for rank, shard in enumerate(manifest.shards):
         if (shard.rank, shard.path) != (rank, shard_path(rank)):
             raise DamagedError(f"{path}: {shard.path!r} is not rank {rank}'s shard in this folder")
-        if shard.chunk_bytes < 1 or len(shard.xxh3) != -(-shard.size_bytes // shard.chunk_bytes):
+        if shard.chunk_bytes < 1 or shard.chunks != -(-shard.size_bytes // shard.chunk_bytes):
             raise DamagedError(f"{path}: the checksums of {shard.path} do not cover it")
         if not 0 < shard.header_bytes <= shard.size_bytes:
             raise DamagedError(f"{path}: the header of {shard.path} does not fit in it")

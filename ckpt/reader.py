@@ -102,7 +102,7 @@ class Reader:
             with contextlib.ExitStack() as stack:
                 jobs: list[tuple[int, Future[int]]] = []
                 for file in shards[first : first + _OPEN_SHARDS]:
-                    chunks = {index: _Targets() for index in range(len(file.xxh3))}
+                    chunks = {index: _Targets() for index in range(file.chunks)}
                     try:
                         self.read_header(file.rank)
                         jobs += [(file.rank, job) for job in self._start(stack, file.rank, chunks)]
@@ -136,7 +136,7 @@ class Reader:
                 done += count
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from None
-        if xxhash.xxh3_64_hexdigest(chunk.data) != file.xxh3[index]:
+        if xxhash.xxh3_64_hexdigest(chunk.data) != file.chunk_xxh3(index):
             raise DamagedError(f"{path}: chunk {index}, from byte {at:,}, fails its checksum")
         start = chunk.ctypes.data
         arrays.move([(address, start + within, size) for address, within, size in targets])

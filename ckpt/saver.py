@@ -149,7 +149,7 @@ class Saver:
             header_bytes=buffer.header_bytes,
             header_xxh3=buffer.header_xxh3(),
             chunk_bytes=shard.CHUNK_BYTES,
-            xxh3=tuple(hashes),
+            xxh3="".join(hashes),
         )
 
     def _describe(self) -> bytes:

@@ -127,7 +127,7 @@ class Ranks:
         assert self._writing is not None
         self.written_at, write_s = _NEVER, self._scenario.lag_s
         for rank in self._ranks:
-            shard = wire.Shard(rank, "", 0, 0, "", 0, ())
+            shard = wire.Shard(rank, "", 0, 0, "", 0, "")
             self._send(wire.Receipt(self._generation, rank, self._writing, shard, "", write_s))
 
     def obey(self, order: wire.RankOrder, now_s: float) -> None:

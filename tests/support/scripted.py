@@ -58,7 +58,7 @@ class Rank:
                 self.through = order.through_step
             case wire.Write() if order.ranks is None or self.me[1] in order.ranks:
                 self.world.written.add((order.checkpoint, self.me[1], self.saving))
-                shard = wire.Shard(self.me[1], "", 1, 0, "", 1, ())
+                shard = wire.Shard(self.me[1], "", 1, 0, "", 1, "")
                 full = self.world.disk_full
                 self.send(wire.Receipt, self.saving, None if full else shard, "disk full" * full)
                 if self.world.held_receipts is not None:

@@ -5,6 +5,7 @@ from enum import StrEnum
 import msgspec
 
 STOPPED_EXIT = 75  # a rank's exit code after the last save of a requested stop
+_DIGITS = 16  # of a checksum
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -28,8 +29,15 @@ class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     header_bytes: int
     header_xxh3: str
     chunk_bytes: int
-    xxh3: tuple[str, ...]
+    xxh3: str  # of each chunk, end to end: as a list, 16,384 ranks' take 140 MB to hold
     uneven: tuple[str, ...] = ()  # on rank 0's: the per-rank state that differs between ranks
+
+    @property
+    def chunks(self) -> int:
+        return len(self.xxh3) // _DIGITS
+
+    def chunk_xxh3(self, index: int) -> str:
+        return self.xxh3[index * _DIGITS : (index + 1) * _DIGITS]
 
 
 class Problem(StrEnum):

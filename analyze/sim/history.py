@@ -88,7 +88,7 @@ def of_run(folder: str, warn: Callable[[str], None]) -> dict[str, Any]:
         "start_s": start_s,
         "restart_s": start_s if restart_s is None else restart_s,
         "queue_s": _mean(gaps),
-        "exit_s": _exit_s(run),
+        "exit_s": _exit_s(run, books.checkpoints.lag_s or 0.0),
         "nodes": first.nodes and first.nodes - first.spares,
         "spares": first.spares,
         "limit_s": first.time_limit_s,
@@ -144,11 +144,13 @@ def _noticed_at(generation: Generation) -> float | None:
     return (blow.fault_at if blow and is_crash else None) or generation.ended_at
 
 
-def _exit_s(run: Run) -> float | None:
+def _exit_s(run: Run, lag_s: float) -> float | None:
+    """The run waits for its last commit, so what that took beyond the mean lag counts here."""
     end, last = run.allocations[-1].end, [*run.generations()][-1]
     if run.status is not Status.FINISHED or not (end and last.saves):
         return None
-    return max(end - (last.saves[-1].committed_at or end), 0.0)
+    save = last.saves[-1]
+    return max(end - (save.committed_at or end) + (save.lag_s or 0.0) - lag_s, 0.0)
 
 
 def _interval(folder: Path) -> Interval | None:

@@ -25,6 +25,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     stage: str
     generation: int
     step: int | None = None
+    can_save: bool = False
     spares: tuple[str, ...] = ()
     suspects: tuple[str, ...] = ()
     straggler: int | None = None

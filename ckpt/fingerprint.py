@@ -63,7 +63,7 @@ def is_loader(value: Any) -> bool:
 
 def _leaves(name: str, value: Any, most: int, depth: int = 0) -> Iterator[tuple[str, Any]]:
     torch = sys.modules.get("torch")
-    while isinstance(value, Stateful | Replicated):
+    while isinstance(value, Stateful | Replicated) and value.value is not value:
         value = value.value
     items: Any = ()
     if (

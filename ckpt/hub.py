@@ -118,6 +118,7 @@ class Hub:
             stage=coordinator.stage.name.lower(),
             generation=coordinator.claim.generation,
             step=generation.seen_step if generation else None,
+            can_save=generation is not None and generation.step is not None,
             spares=tuple(pool.spares),
             suspects=tuple(pool.suspects),
             straggler=straggler.rank if straggler else None,

@@ -47,13 +47,17 @@ def look(run: Path) -> Sighting:
 
 def save(run: Path, timeout_s: float | None) -> int | None:
     """Returns the step once it is committed, or None if there is no time to wait for that."""
-    seen = look(run)
-    if seen.state != "running":
-        raise RunError(f"{run} is not training, so there is nothing to save ({seen.state})")
+    seen, fresh_at = look(run), time.monotonic() + 3 * control.PERIOD_S
+    while seen.live and not seen.live.can_save and time.monotonic() < fresh_at:
+        time.sleep(_POLL_S)  # the status may be a little old
+        seen = look(run)
+    if not (seen.live and seen.live.can_save):
+        why = "its command keeps its own checkpoints" if seen.state == "running" else seen.state
+        raise RunError(f"{run} is not training under attach, so there is nothing to save ({why})")
     asked = control.request(run, control.SAVE)
     if timeout_s is None:
         return None
-    deadline, reached = time.monotonic() + timeout_s, seen.live.step if seen.live else None
+    deadline, reached = time.monotonic() + timeout_s, seen.live.step
     while True:
         gone = control.live_status(run) is None
         record = journal.read_head(run).record

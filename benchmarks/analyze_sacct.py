@@ -2,7 +2,8 @@
 
     python benchmarks/analyze_sacct.py [--rows 1000000 10000000]
 
-Each is a whole process, imports included. Ten million rows need 2 GB of disk.
+Each is a whole process, imports included. Ten million rows need 2 GB of disk and, as with -X,
+about 10 GB of memory.
 """
 
 import argparse
@@ -91,12 +92,15 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dir", type=Path, help="keep the dumps here")
+    parser.add_argument("--only-steps", action="store_true", help="leave out the dumps as with -X")
     given = parser.parse_args()
     keepstep = [sys.executable, "-m", "keepstep"]
-    print_head("Rows", "MB", "polars, s", "advice, s", "Ratio", "Ratio in CPU time", "Peak, MB")
+    print_head(
+        "Rows", "MB", "polars, s", "advice, s", "Ratio", "CPU, s", "Ratio in CPU", "Peak, MB"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         for rows in given.rows:
-            for with_steps in (True, False):
+            for with_steps in [True] if given.only_steps else [True, False]:
                 path = Path(given.dir or scratch, f"{rows}-{'steps' if with_steps else 'X'}.psv")
                 # A child's peak counts its parent's, so this process stays small.
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -114,6 +118,7 @@ def main():
                     f"{path.stat().st_size / 1e6:,.0f}",
                     *(f"{cost.wall_s:.2f}" for cost in (read, advise)),
                     f"{advise.wall_s / read.wall_s:.1f}",
+                    f"{advise.cpu_s:.2f}",
                     f"{advise.cpu_s / read.cpu_s:.1f}",
                     f"{advise.peak_mb:,.0f}",
                 )

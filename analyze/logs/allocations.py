@@ -54,6 +54,9 @@ def run_of(
         readings.append(reading)
     for attempt, allocation in by_attempt.items():
         attempt.describe(allocation)
+        if allocation.generations and allocation.end is not None:  # sacct rounds down
+            seen_at = allocation.generations[-1].ended_at or 0
+            allocation.end = max(allocation.end, min(seen_at, allocation.end + 1))
         run.allocations.append(allocation if allocation.generations else attempt.allocation())
     _conclude(run, readings, attempts)
     return run

@@ -99,7 +99,7 @@ def kill_once(contender):
             family.kill_all()
 
 
-def kill(rounds=5):
+def kill(rounds=3):
     times = {"torchrun": [], "keepstep": [], "keepstep --no-standby": []}
     memory = []
     for _ in range(rounds):

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import tempfile
@@ -16,6 +17,20 @@ def pytest_collection_modifyitems(items):
         if "lab" in item.fixturenames:
             item.add_marker(pytest.mark.slurm)
             item.add_marker(pytest.mark.timeout(600))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    if workers > 2:
+        items[:] = _spread(items, workers)
+
+
+def _spread(items, workers):
+    """xdist deals each worker one stretch of the list. All but two start with the cluster's tests,
+    which mostly wait, while those two keep the cores busy."""
+    slow = [item for item in items if "lab" in item.fixturenames]
+    rest, spread = (item for item in items if "lab" not in item.fixturenames), []
+    for lane in range(workers - 2):
+        first = slow[lane :: workers - 2]
+        spread += [*first, *itertools.islice(rest, max(0, len(items) // workers - len(first)))]
+    return [*spread, *rest]
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,8 @@ def test_the_quick_start_goes_from_submit_through_a_failure_to_the_report(lab):
     (lab.home / "train.py").write_text(PREAMBLE + blocks(PAGES[0], "python")[0])
     submit, report = map(shlex.split, blocks(PAGES[0], "sh")[1].splitlines())
     job = Job(lab, lab.home / "runs/a")
-    job.id = lab.run(*submit, env=job.family.env)
+    # With so little memory there is no standby, whose imports would double this test's time.
+    job.id = lab.run(*submit, env={**job.family.env, "SBATCH_MEM_PER_NODE": "1500"})
     victim = job.rank_at(1, 5)
     lab.run("keepstep", "save", "runs/a")
     victim.signal()
@@ -72,7 +73,12 @@ def test_links_lead_somewhere_and_flags_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
     known = dict(commands())
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        words = line.replace("ckpt-advise", "keepstep advise").partition(" -- ")[0].split()
+        words = (
+            line.replace("ckpt-advise", "keepstep advise")
+            .partition(" -- ")[0]
+            .partition(" #")[0]
+            .split()
+        )
         if words[:1] == ["keepstep"]:
             command = known.get(tuple(words[1:3])) or known[(words[1],)]
             flags = {flag for p in command.params for flag in (*p.opts, *p.secondary_opts)}

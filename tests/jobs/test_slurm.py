@@ -18,7 +18,7 @@ SHAPE = ["-N2", "--ranks-per-node=2", "--gpus-per-node=2", "--interval=50steps"]
 @pytest.mark.parametrize("template", ["mpi", "ddp"])
 def test_a_job_outlasts_a_killed_rank_a_lost_node_and_its_time_limit(lab, template):
     example = [sys.executable, "-m", f"keepstep.jobs.examples.{template}_trainer", "--steps=700"]
-    options = SHAPE + ["--mpi"] * (template == "mpi")
+    options = [*SHAPE, "--mpi"] if template == "mpi" else [*SHAPE, "-N3", "--ranks-per-node=1"]
     calm = lab.submit("calm", [*options, "--no-standby"], example)
     assert calm.finish() == ["COMPLETED"], calm.output()
 
@@ -31,9 +31,9 @@ def test_a_job_outlasts_a_killed_rank_a_lost_node_and_its_time_limit(lab, templa
     job.event(Allocated)
     lab.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=30", user="root")  # for the rest
     step = job.event(Restored, lambda event: event.generation == 2).step
-    job.strike(job.rank_at(3, step + 5))
+    job.strike(job.rank_at(2, step + 5))
     job.event(Restored, lambda event: event.generation == 3)
-    lost = job.rank_at(3, step + 10).node
+    lost = job.rank_at(2, step + 10).node
     lab.node("kill", lost)
     states = job.finish()
 
@@ -42,7 +42,7 @@ def test_a_job_outlasts_a_killed_rank_a_lost_node_and_its_time_limit(lab, templa
     runs.leaves_nothing(job)
     report = json.loads(lab.run("keepstep", "report", job.run, "--json"))
     found = [(blow["cause"], blow["rank"], blow["node"]) for blow in report["interruptions"]]
-    assert found == [("time_limit", None, None), ("crash", 3, lost), ("node_failure", None, lost)]
+    assert found == [("time_limit", None, None), ("crash", 2, lost), ("node_failure", None, lost)]
     assert [allocation["state"] for allocation in report["allocations"]] == states
     assert sum(report["seconds"].values()) == pytest.approx(report["wall_s"])
     assert report["seconds"]["unaccounted"] < 0.05 * report["wall_s"]

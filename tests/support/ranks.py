@@ -26,7 +26,7 @@ _CONTEXT.set_forkserver_preload(
         "keepstep.ckpt.run",
     ]
 )
-_TIMEOUT_S = 150
+_TIMEOUT_S = 400  # a thousand saves take minutes on a busy disk
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ from keepstep.analyze.sim.faults import parse_mix
 from keepstep.analyze.sim.scenario import Refill
 from keepstep.analyze.sim.settings import BEST, PRESETS
 from keepstep.cli.params import DURATION, POSITIVE_DURATION, Parsed
-from keepstep.cli.report import OUTPUT, Command, html_option, options
+from keepstep.cli.report import OUTPUT, Command, check_paths, html_option, options
 from keepstep.config.policy import Interval, parse_deadline
 from keepstep.errors import InputError, RunError
 from keepstep.units import count
@@ -153,17 +152,8 @@ def _print_json(document: dict[str, Any]) -> None:
 
 def _check_outputs(given: dict[str, Any], html: Path | None, as_json: bool) -> None:
     paths = {"--html": html, "--save-trace": given.get("save_trace")}
-    if sum(str(path) == "-" for path in paths.values()) + as_json > 1:
-        raise InputError("only one output can take standard output")
-    taken = {os.path.realpath(given[name]) for name in ("trace", "events") if name in given}
-    for flag, path in paths.items():
-        if path is None or str(path) == "-":
-            continue
-        if os.path.realpath(path) in taken:
-            raise InputError(f"{flag} {path}: would overwrite an input or another output")
-        if not path.parent.is_dir():
-            raise InputError(f"{flag} {path}: there is no folder {path.parent}")
-        taken.add(os.path.realpath(path))
+    inputs = [given[name] for name in ("trace", "events") if name in given]
+    check_paths({flag: path for flag, path in paths.items() if path}, inputs, as_json=as_json)
 
 
 def _allow_only(names: set[str], given: dict[str, Any], what: str) -> None:

@@ -121,8 +121,12 @@ class Run:
         """Yields the numbers of the steps that remain, up to `total` - 1."""
         total = settings.whole("total", total)
         self._close_broken_step()
-        while self.step < total:
-            yield from self._one_step(self.step)
+        meter = self._session.meter
+        while meter.step < total:
+            self._begin_step()
+            yield meter.step
+            self._in_step = False
+            self.step_done()
 
     def batches(
         self, loader: Iterable[_Batch], *, steps: int | None = None, epochs: int | None = None
@@ -134,8 +138,13 @@ class Run:
         epochs = None if epochs is None else settings.whole("epochs", epochs)
         self._close_broken_step()
         source = self._positions.batches(loader, epochs, self._state.objects, self.phase)
-        while self.step < total and (batch := next(source, END)) is not END:
-            yield from self._one_step((self.step, batch))
+        meter = self._session.meter
+        while meter.step < total and (batch := next(source, END)) is not END:
+            self._begin_step()
+            yield meter.step, batch
+            self._in_step = False
+            self._positions.settle(used=True)
+            self.step_done()
 
     def step_done(self) -> None:
         """Ends a step of one's own loop. The state must be whole here, since it may be saved."""
@@ -163,7 +172,7 @@ class Run:
 
     def work_done(self) -> None:
         """Marks where this rank's own work ends, and its waiting for the others begins."""
-        self._session.meter.work_done()
+        (self._entered or self._session).meter.work_done()
 
     def save(self) -> None:
         """Saves at the end of this step. All ranks must call it."""
@@ -259,7 +268,7 @@ class Run:
         return self._entered
 
     def _live_session(self) -> Session:
-        session = self._session
+        session = self._entered or self._session
         if self._stop:
             raise self._stop
         if not self._active:
@@ -268,14 +277,10 @@ class Run:
             raise session.link.error
         return session
 
-    def _one_step(self, item: _Batch) -> Iterator[_Batch]:
+    def _begin_step(self) -> None:
         self._live_session()
         self._witness.step_begins()
         self._in_step = True
-        yield item
-        self._in_step = False
-        self._positions.settle(used=True)
-        self.step_done()
 
     def _close_broken_step(self) -> None:
         """A second loop may follow one that was left by `break`."""

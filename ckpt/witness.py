@@ -39,7 +39,7 @@ class Witness:
             hook.remove()
 
     def _look(self) -> object:
-        return [view.tobytes() for view in self._views] if self._views else self._updates
+        return list(map(memoryview.tobytes, self._views)) if self._views else self._updates
 
     def _count(self, *_: Any) -> None:
         self._updates += 1
@@ -53,5 +53,7 @@ def _views(capture: Capture) -> list[Any]:
         if not isinstance(flat, np.ndarray):
             raw = flat.detach().view(sys.modules["torch"].uint8)
             flat = raw.numpy().view(f"V{array.spec.itemsize}")
-        views.append(flat[:: len(flat) // _ELEMENTS | 1])
+        # After a step, caches are cold, and NumPy's own code would cost more than all the rest.
+        elements = np.asarray(flat).view(f"V{array.spec.itemsize}")
+        views.append(memoryview(elements[:: len(flat) // _ELEMENTS | 1]))
     return views

@@ -55,5 +55,5 @@ def _views(capture: Capture) -> list[Any]:
             flat = raw.numpy().view(f"V{array.spec.itemsize}")
         # After a step, caches are cold, and NumPy's own code would cost more than all the rest.
         elements = np.asarray(flat).view(f"V{array.spec.itemsize}")
-        views.append(memoryview(elements[:: len(flat) // _ELEMENTS | 1]))
+        views.append(elements[:: len(flat) // _ELEMENTS | 1].data)
     return views

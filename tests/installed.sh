@@ -20,7 +20,7 @@ python -m build --outdir "$work/dist" "$work/clone" >/dev/null # the wheel comes
 mkdir -p "$work/user"/{ckpt,jobs}
 cd "$work/user"
 for file in ckpt/__init__.py jobs/__init__.py analyze.py; do
-    echo "raise SystemExit('the user\\'s own $file was imported')" >"$file"
+    echo "raise SystemExit('$file of the user was imported')" >"$file"
 done
 dump=$checkout/tests/analyze/data/22.05/dup.psv.gz
 

@@ -4,14 +4,17 @@ WORKERS ?= 5
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE # the tests start thousands of interpreters
 
-.PHONY: demo test quick lint installed
+.PHONY: demo test slow quick lint installed
 
 demo: .venv-demo/ready
 	.venv-demo/bin/keepstep demo
 
 # Most tests wait for processes or for Slurm, so more run at once than there are cores.
 test: .venv/ready
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+
+slow: .venv/ready
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 quick: .venv/ready
 	$(BIN)/pytest tests/rules tests/jobs/test_sites.py tests/jobs/test_render.py $(ARGS)

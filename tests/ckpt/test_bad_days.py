@@ -425,6 +425,7 @@ def thousand_saves(rank, run):
     return used
 
 
+@pytest.mark.slow
 def test_memory_descriptors_and_files_stay_flat_over_1000_saves(tmp_path):
     ((early, late),) = ranks.results(thousand_saves, 1, tmp_path)
     for (rss, fds, threads), (late_rss, late_fds, late_threads) in zip(early, late, strict=True):

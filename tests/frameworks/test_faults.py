@@ -102,6 +102,7 @@ def test_a_refusal_in_mid_run_is_not_retried(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["hf", "lightning", "fsdp"])
+@pytest.mark.slow
 def test_from_submit_through_a_killed_rank_to_a_report(lab, name):
     command = example(name, lab.home, "--step-time=0.3")
     options = ["-N2", "--ranks-per-node=1", *OPTIONS]

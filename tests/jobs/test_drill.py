@@ -79,6 +79,7 @@ def test_state_that_was_left_out_is_named_with_the_first_step_that_differs(tmp_p
     assert not [name for name in found["left_out"] if name.startswith(("rng", "position", "data"))]
 
 
+@pytest.mark.slow
 def test_a_forgotten_scheduler_shows_as_a_jump_even_where_bits_never_match(tmp_path):
     status, found = script(tmp_path, TORCH, "rounding")
     assert (status, found["result"]) == (1, "resumes_wrongly"), found

@@ -123,6 +123,7 @@ def test_under_ddp_a_hang_is_placed_with_no_change_to_the_loop(tmp_path):
         assert behind.collectives == rest.collectives - 1
 
 
+@pytest.mark.slow
 def test_under_ddp_a_straggler_is_found_with_no_change_to_the_loop(tmp_path):
     with ddp(tmp_path, "slow", "-n3") as job:
         slowed = job.event(Slowed, lambda event: not event.shared)

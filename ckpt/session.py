@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from keepstep.ckpt import collector, durable, lustre, preloads, probe, process
+from keepstep.ckpt import collector, durable, farewell, lustre, preloads, probe, process
 from keepstep.ckpt import world as worlds
+from keepstep.ckpt.farewell import describe, printable
 from keepstep.ckpt.link import Link
 from keepstep.ckpt.load import Loaded
 from keepstep.ckpt.meter import Meter
@@ -22,7 +23,6 @@ from keepstep.wire.messages import Problem
 
 _LAST_WRITE_S = 60.0  # how long a failing rank lets the save in flight go on
 _HOST_END_S = 150.0
-_MAX_ERROR_CHARS = 500
 
 
 class Session:
@@ -49,6 +49,7 @@ class Session:
         self.layout = state.began  # as the restore left it
         self._closed = False
         process.disown_in_children(self)
+        farewell.leave_to_session()
         if world.supervised:
             process.on_uncaught(self._died)
             process.on_exit(lambda: self.link.send(wire.Exiting(*self.me)))
@@ -117,7 +118,7 @@ class Session:
         link, world = self.link, self.world
         failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         if failed and error is not link.error:
-            self.report(wire.Raised(*self.me, _describe(error)))
+            self.report(wire.Raised(*self.me, describe(error)))
         else:
             self.report()
         try:
@@ -176,15 +177,15 @@ class Session:
             worked=self.meter.worked,
             waiting=probe.is_waiting(stack),
             ran=self._probe.at_work(waiting=probe.is_waiting(stack)),
-            where=_printable(probe.where([(frame.filename, frame.lineno) for frame in stack])),
-            stack=_printable("".join(stack.format())),
+            where=printable(probe.where([(frame.filename, frame.lineno) for frame in stack])),
+            stack=printable("".join(stack.format())),
         )
         self.link.send(answer)
 
     def _died(self, error: BaseException) -> None:
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
-        self.link.send(wire.Raised(*self.me, _describe(error), fatal=True))
+        self.link.send(wire.Raised(*self.me, describe(error), fatal=True))
 
 
 @contextlib.contextmanager
@@ -201,12 +202,3 @@ def refusing_bad_arguments(*, supervised: bool) -> Iterator[None]:
                 refused = wire.Refused(world.generation, world.rank, str(error))
                 world.socket.sendall(frames.encode([refused]))
         raise
-
-
-def _describe(error: BaseException | None) -> str:
-    first_line = str(error).strip().partition("\n")[0][:_MAX_ERROR_CHARS]
-    return _printable(f"{type(error).__name__}: {first_line}".removesuffix(": "))
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

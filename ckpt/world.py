@@ -15,6 +15,7 @@ import xxhash
 
 from keepstep import errors
 from keepstep.ckpt import durable
+from keepstep.ckpt.farewell import mpi_world
 from keepstep.ckpt.host import JOIN_S, Host
 from keepstep.config import slurm_env
 from keepstep.config.policy import Policy
@@ -68,7 +69,7 @@ def join_supervisor() -> World:
 def check_launch(world: World, comm: Any) -> None:
     """A wrong MPI plugin gives many worlds of size 1, which all train and exit 0."""
     if comm is None and os.environ.get("KEEPSTEP_MPI"):
-        comm = _mpi_world()
+        comm = mpi_world()
     if comm is not None and (comm.Get_rank(), comm.Get_size()) != (world.rank, world.size):
         raise InputError(_wrong_mpi_world(comm, world.size))
     if (size := slurm_env.number(os.environ, "WORLD_SIZE")) not in (None, world.size):
@@ -136,10 +137,10 @@ def _find(comm: Any) -> tuple[int, int, Callable[[bytearray], None] | None]:
         return dist.get_rank(), dist.get_world_size(), _broadcast if on_host else None
     by_torchrun = slurm_env.number(env, "RANK"), slurm_env.number(env, "WORLD_SIZE")
     launched = slurm_env.launcher_rank(env) or (0, 1)
-    if comm is None and (found := _mpi_world()) is not None and found.Get_size() > 1:
+    if comm is None and (found := mpi_world()) is not None and found.Get_size() > 1:
         comm = found
     if comm is not None:
-        if comm.Get_size() == 1 < launched[1] and comm == _mpi_world():
+        if comm.Get_size() == 1 < launched[1] and comm == mpi_world():
             raise InputError(_wrong_mpi_world(comm, launched[1]))
         return comm.Get_rank(), comm.Get_size(), comm.Bcast
     if by_torchrun[0] is not None and by_torchrun[1]:
@@ -151,12 +152,6 @@ def _broadcast(data: bytearray) -> None:
     import torch
 
     torch.distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), src=0)
-
-
-def _mpi_world() -> Any:
-    """Never imports mpi4py, since that would initialise MPI."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    return mpi.COMM_WORLD if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
 def _wrong_mpi_world(comm: Any, tasks: int) -> str:

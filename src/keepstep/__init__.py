@@ -1,6 +1,7 @@
 """Keeps long training jobs on Slurm making progress."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from keepstep.errors import (
@@ -36,6 +37,9 @@ __all__ = [
 
 # Loaded on first use: the supervisor and the writer share this package and must not load NumPy.
 _LAZY = {"Checkpointer": "ckpt.checkpointer", "Run": "ckpt.run", "attach": "ckpt.run"}
+
+if "KEEPSTEP_AGENT" in os.environ:  # a supervised rank, which may fail long before it attaches
+    importlib.import_module("keepstep.ckpt.farewell").watch()
 
 
 def __getattr__(name: str) -> object:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from keepstep.ckpt import recording
 from keepstep.drill.watched import Supervised
 from keepstep.events.types import Allocated, Committed, Interrupted, Launched, Restored
 from support import runs
@@ -31,6 +32,38 @@ def test_the_first_rank_to_fail_is_named_and_not_its_victims(tmp_path, mpi, faul
         (crash,) = job.events(Interrupted)
         assert (crash.cause, crash.rank) == (cause, 2), job.output()
         assert evidence in crash.evidence
+
+
+def test_an_mpi_rank_that_raises_before_it_attaches_does_not_strand_the_others(tmp_path):
+    text = (
+        "import keepstep\n"
+        "from mpi4py import MPI\n"
+        "MPI.COMM_WORLD.bcast(None if MPI.COMM_WORLD.rank == 0 else open('no-data'), root=1)\n"
+    )
+    with script(tmp_path, text, "-n2 --mpi --max-restarts=0") as job:
+        assert job.finish() == 1
+        verdict = job.output().partition("keepstep: error: ")[2]
+        assert "rank 1" in verdict
+        assert "raised FileNotFoundError" in verdict
+        runs.leaves_nothing(job)
+
+
+def test_an_mpi_rank_that_ends_before_it_attaches_says_so_and_may_yet_end_well(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv(recording.VARIABLE, "1")
+    text = (
+        "import keepstep, os, time\n"
+        "from mpi4py import MPI\n"
+        f"while MPI.COMM_WORLD.rank == 0 and not os.path.exists('{tmp_path}/go'):\n"
+        "    time.sleep(0.02)\n"
+    )
+    with script(tmp_path, text, "-n2 --mpi") as job:
+        heard = job.run / "recordings" / "g000001.jsonl"
+        job.wait("its word", lambda: heard.exists() and '"Exiting"' in heard.read_text())
+        (tmp_path / "go").touch()
+        assert job.finish() == 0, job.output()
+        assert not job.events(Interrupted)
 
 
 def test_a_run_that_keeps_failing_gives_up_with_the_guilty_ranks_last_output(tmp_path):

@@ -270,6 +270,19 @@ def test_a_command_that_never_attaches_is_never_killed_for_silence():
     assert not world.events(Interrupted)
 
 
+@pytest.mark.parametrize(("last", "is_hang"), [(wire.Exiting, True), (wire.Exited, False)])
+def test_a_rank_that_ends_before_attach_but_cannot_exit_starts_the_startup_deadline(last, is_hang):
+    world = World()
+    for rank in world.ranks:
+        rank.stage = "gone"
+        rank.outbox.clear()
+    world.wait(7200)
+    world.tell(wire.Exiting(1, 2) if last is wire.Exiting else wire.Exited(1, 2, "n2", 0))
+    world.wait(1900)
+    hangs = [(hang.rank, hang.evidence.split(": ")[1]) for hang in world.events(Interrupted)]
+    assert hangs == [(2, "rank 2 ended before attach")] * is_hang
+
+
 def test_a_rank_that_hangs_in_teardown_is_caught_with_no_deadline_set():
     world = World()
     world.train(3)

@@ -205,6 +205,9 @@ class Generation:
             case wire.Refused():
                 ending = refusal(Problem.MISMATCH, report.reason)
                 self.end(replace(ending, rank=report.rank), now_s)
+            case wire.Exiting() if report.rank not in self._nodes:
+                self._expect_all(now_s)  # it may have failed, and MPI keeps it from exiting
+                self._leave(report.rank, now_s)
             case wire.Exiting() | wire.Exited():
                 self._leave(report.rank, now_s)
         return []
@@ -225,6 +228,8 @@ class Generation:
         everyone, save = range(self._world_size), self.training.save
         if watch.phase == "startup" and self._nodes:
             return [rank for rank in everyone if rank not in self._nodes], "has not reached attach"
+        if watch.phase == "startup" and self._leaving:
+            return sorted(self._leaving), "ended before attach"
         if watch.phase == "exit":
             return [rank for rank in everyone if rank not in self._crashes.exits], "has not exited"
         if watch is self.watchdog.write and save:
@@ -232,11 +237,14 @@ class Generation:
             return (late, "has not written its shard") if late else None
         return None
 
+    def _expect_all(self, now_s: float) -> None:
+        if not self._nodes and self.watchdog.next_due() is None:
+            self.watchdog.enter("startup", now_s)
+
     def _join(self, join: wire.Join, now_s: float) -> list[Action]:
         if join.rank in self._nodes:
             return []
-        if not self._nodes and self.watchdog.next_due() is None:
-            self.watchdog.enter("startup", now_s)
+        self._expect_all(now_s)
         self._nodes[join.rank], self._paced = join.node, join.paced
         self.preloads = join.preloads or self.preloads
         if len(self._nodes) < self._world_size:

@@ -22,6 +22,12 @@ from keepstep.errors import DamagedError, InputError
 
 _WINDOW_CHUNKS = 4
 _NAMED_ENTRIES = 12
+# Older releases of safetensors refuse a whole file for one of these, so shards do without them.
+_DTYPES = shard.DTYPES | {
+    "complex64": "C64",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+}
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,8 @@ def _choose(layout: Layout, only: str | None, folder: Path) -> dict[str, str]:
         roots = list(dict.fromkeys(name.partition(".")[0] for name in stored))[:_NAMED_ENTRIES]
         found = f" under {only!r}; it has some under {', '.join(roots)}" if roots else ""
         raise InputError(f"{folder} holds no array{found}")
+    if shard.METADATA in chosen:
+        raise InputError(f"safetensors reserves the name {shard.METADATA}; export without --only")
     return chosen
 
 
@@ -127,10 +135,10 @@ def _lay_out(
     for name in sorted(names, key=lambda name: -shard.alignment(targets[names[name]].spec)):
         target = targets[names[name]]
         target.places.append(at)
-        entries[name] = shard.entry(target.spec, target.spec.shape, at)
+        entries[name] = shard.entry(target.spec, target.spec.shape, at, _DTYPES)
         at = entries[name].data_offsets[1]
     # Loaders of the transformers family insist on `format`.
-    text = msgspec.json.encode({"__metadata__": {"format": "pt", **metadata}, **entries})
+    text = msgspec.json.encode({shard.METADATA: {"format": "pt", **metadata}, **entries})
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text, targets
 

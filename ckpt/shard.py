@@ -5,6 +5,7 @@ plain data and says where each array belongs. Header and file are padded to whol
 """
 
 import math
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 
@@ -17,9 +18,10 @@ BLOCK_BYTES = 4096  # what O_DIRECT asks of sizes and addresses
 CHUNK_BYTES = 8 << 20
 OWN_PREFIX = "keepstep."  # of what we add to the state
 STATE = OWN_PREFIX + "state"
+METADATA = "__metadata__"
 TIED = "tied to "
 _STAMP_START = b'{"__metadata__":{"generation":"%010d","step":"%020d",'
-_DTYPES = {
+DTYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
     "float8_e4m3fn": "F8_E4M3",
@@ -125,10 +127,10 @@ def _within(start: int, size: int, whole: int) -> bool:
     return 0 <= start <= start + size <= whole
 
 
-def entry(spec: Spec, shape: Shape, start: int) -> Entry:
+def entry(spec: Spec, shape: Shape, start: int, dtypes: Mapping[str, str] = DTYPES) -> Entry:
     """A type that safetensors lacks is stored as bytes, in one more dimension."""
     span = (start, start + math.prod(shape) * spec.itemsize)
-    if dtype := _DTYPES.get(spec.dtype):
+    if dtype := dtypes.get(spec.dtype):
         return Entry(dtype, shape, span)
     return Entry("U8", (*shape, spec.itemsize), span)
 
@@ -153,7 +155,7 @@ def encode(header: Header) -> bytes:
 def decode(data: bytes, path: Path) -> Header:
     try:
         top = msgspec.json.decode(memoryview(data)[8:], type=dict[str, msgspec.Raw])
-        text = msgspec.json.decode(top.pop("__metadata__"), type=dict[str, str])["keepstep"]
+        text = msgspec.json.decode(top.pop(METADATA), type=dict[str, str])["keepstep"]
         if (schema := msgspec.json.decode(text, type=_Versioned).schema) > SCHEMA:
             raise MismatchError(
                 f"{path}: shard schema {schema} is newer than this keepstep reads ({SCHEMA}); "

@@ -30,7 +30,7 @@ SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, 
 MAPPINGS: dict[str, Any] = {k.__name__: k for k in (dict, OrderedDict, Counter, defaultdict)}
 FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 _SEQUENCE_TYPES = frozenset(SEQUENCES.values())
-_RESERVED = ("__metadata__", shard.STATE)
+_RESERVED = (shard.METADATA, shard.STATE)
 _ACCEPTED = (
     "Use arrays, tensors, random generators, dicts and lists of those and of plain data, "
     "or an object with state_dict and load_state_dict"

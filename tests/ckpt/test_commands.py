@@ -31,6 +31,9 @@ from support.checkpoints import (
     weights,
 )
 
+TYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
+    complex64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"""
+
 
 def command(*arguments):
     result = analyzers.keepstep("checkpoints", *arguments)
@@ -112,6 +115,23 @@ def test_export_gives_a_file_that_the_model_loads(tmp_path):
     command("export", tmp_path / "run", file, "--force")
     moments = safetensors.torch.load_file(file)["optimizer.state.0.exp_avg"]
     assert torch.equal(moments, state["optimizer"].state_dict()["state"][0]["exp_avg"])
+
+
+def test_export_keeps_every_type_and_shape_that_safetensors_has(tmp_path):
+    kinds = [getattr(torch, name) for name in TYPES.split()]
+    state = {str(kind)[6:]: torch.arange(6).reshape(2, 3).to(kind) for kind in kinds}
+    state |= {"scalar": torch.tensor(3.0), "empty": torch.zeros(0, 2)}
+    save(tmp_path / "run", state)
+    command("export", tmp_path / "run", file := tmp_path / "out")
+    found = safetensors.torch.load_file(file)
+    assert found.keys() == state.keys()
+    for name, tensor in state.items():
+        assert (found[name].dtype, found[name].tolist()) == (tensor.dtype, tensor.tolist())
+
+
+def test_export_refuses_the_name_that_safetensors_reserves(tmp_path):
+    save(tmp_path / "run", {"part": {"__metadata__": np.ones(2)}})
+    assert "reserves" in refusal("export", tmp_path / "run", tmp_path / "out", "--only=part")
 
 
 def test_export_holds_only_a_window_of_a_large_array(tmp_path):

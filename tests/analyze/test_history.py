@@ -86,6 +86,13 @@ def test_bad_nodes_make_an_exclude_list(named):
     assert result.out == "n[007-008,090]\n"
 
 
+@pytest.mark.parametrize("other", ["--json", "--csv=-"])
+def test_the_exclude_list_shares_standard_output_with_nothing(other):
+    result = keepstep("history", "--sacct=-", "--exclude-list", other, stdin=cluster(1))
+    assert (result.code, result.out) == (2, "")
+    assert "--exclude-list takes standard output" in result.err
+
+
 @pytest.mark.parametrize("named", [True, False])
 def test_chance_alone_accuses_no_node(named):
     assert [summary(cluster(seed, named=named))["exclude"] for seed in range(5)] == [""] * 5

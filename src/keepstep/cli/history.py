@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from keepstep.cli.report import check_outputs, export_options, html_option, read, source_options
+from keepstep.errors import InputError
 
 
 @click.command()
@@ -27,6 +28,8 @@ def command(every_row: bool, exclude_list: bool, **given: Any) -> None:
     from keepstep.analyze.output import documents, exports, history_view, metrics, terminal
 
     is_piped = check_outputs((), given)
+    if exclude_list and (is_piped or given["as_json"]):
+        raise InputError("--exclude-list takes standard output, which another output needs too")
     named, timeline = read((), given, need_sacct=True)
     assert timeline.every_attempt is not None
     attempts = timeline.every_attempt.sort("order")

@@ -27,7 +27,7 @@ MAX_PATTERN_LENGTH = 2000
 _LAST_STEP, _LONGEST_S = 2**53, 1e8
 _GROUPS = (
     *("step", "next_step", "total", "epoch", "seconds", "ms", "rate", "elapsed", "time"),
-    *("count", "job", "node", "rank"),
+    *("count", "job", "node"),
 )
 
 
@@ -184,14 +184,14 @@ class Catalog:
         if rule.signature:
             if any(harmless.search(line) for harmless in self.harmless):
                 return None
-            mark.said = {key: groups[key] for key in ("job", "node", "rank") if groups.get(key)}
+            mark.said = {key: groups[key] for key in ("job", "node") if groups.get(key)}
             mark.said["text"] = line[max(found.start() - 160, 0) : found.end() + 240].strip()
         return mark
 
 
 def _fill(mark: Mark, groups: dict[str, str | None], form: Format | None) -> None:
     for name, text in groups.items():
-        if text is None or name in ("time", "job", "node", "rank"):
+        if text is None or name in ("time", "job", "node"):
             continue
         if name in ("seconds", "ms"):
             mark.seconds = _bounded(float(text) / (1000 if name == "ms" else 1), _LONGEST_S)

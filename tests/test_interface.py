@@ -4,52 +4,23 @@ import ast
 import importlib
 import inspect
 import shutil
-import textwrap
 import tomllib
-from collections import defaultdict
 from pathlib import Path
 
 import click
 import numpy as np
-import pytest
 
 import keepstep
 from keepstep.ckpt.frameworks.extras import Callback
 from keepstep.cli import main
 from support.analyzers import document
 from support.dumps import as_dump, dump, history, row
+from support.interface import compare, keys
 from support.stories import Story
 
 TESTS = Path(__file__).parent
 DAY = 86400
 FIRST_FORMAT = "journal1-manifest1-shard1-events1.tgz"
-
-
-def compare(section, offered):
-    """`offered` holds pairs of an owner and a name."""
-    text = (TESTS / "interface.txt").read_text().partition(f"\n[{section}]\n")[2]
-    lines = (line.partition(": ") for line in text.partition("\n\n[")[0].splitlines())
-    listed = {(o, name) for o, _, names in lines if o[:1] != "#" for name in names.split()}
-    if gone := listed - offered:
-        pytest.fail(
-            f"A released name has gone or changed, and users rely on it. Restore:\n{show(gone)}"
-        )
-    if new := offered - listed:
-        pytest.fail(
-            "These would become public for good. If that is meant, add them under "
-            f"[{section}] in tests/interface.txt:\n{show(new)}"
-        )
-
-
-def show(pairs):
-    names = defaultdict(list)
-    for owner, name in sorted(pairs):
-        names[owner].append(name)
-    return "\n".join(
-        f"{owner}: {line}"
-        for owner, own in names.items()
-        for line in textwrap.wrap(" ".join(own), 98 - len(owner), break_on_hyphens=False)
-    )
 
 
 def parameters(owner, function):
@@ -122,16 +93,6 @@ def test_commands(monkeypatch):
     assert started.pop("ckpt-advise") is started["keepstep"].get_command(None, "advise")
     offered = {pair for name, command in started.items() for pair in words(name, command)}
     compare("commands", offered | {("programs", name) for name in scripts})
-
-
-def keys(owner, value):
-    if isinstance(value, list):
-        for item in value:
-            yield from keys(f"{owner}[]", item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield owner, key
-            yield from keys(f"{owner}.{key}", item)
 
 
 def documents(folder):

@@ -108,8 +108,10 @@ def qoses(shown: str, cluster_mode: str) -> list[Queue]:
     victims = {name for *_, preempts in rows for name in preempts.split(",")}
     found = []
     for name, wall, grace, own_mode, _ in rows:
-        mode = (cluster_mode if own_mode in ("", "cluster") else own_mode).upper()
-        preemptible = name in victims and _kills(mode)
+        own = own_mode.upper()
+        mode = cluster_mode.upper() if own in ("", "CLUSTER", "WITHIN") else own
+        by_its_own = "WITHIN" in own + cluster_mode.upper()
+        preemptible = (name in victims or by_its_own) and _kills(mode)
         requeues = "CANCEL" not in mode or not preemptible
         found.append(Queue(name, False, _seconds(wall), preemptible, requeues, _seconds(grace)))
     return found

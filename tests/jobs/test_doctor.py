@@ -2,15 +2,19 @@ import json
 import sys
 from dataclasses import replace
 
+import pytest
+
 from keepstep.config import site as sites
 from keepstep.jobs.doctor import cluster, findings, folder
 from support import runs
+from support.interface import compare, keys
 
 
 def test_it_reads_the_cluster_warns_in_plain_words_and_its_draft_submits(lab):
     argv = ["keepstep", "doctor", "--save-time=48s"]
     found = json.loads(lab.run(*argv, "--json"))
     slurm = found["slurm"]
+    compare("json of doctor", set(keys("doctor", found)))
     assert (slurm["kill_wait_s"], slurm["accounting"], slurm["name"]) == (5, True, "lab")
     assert "pmi2" in slurm["mpi_plugins"]
     queues = [(q["name"], q["preemptible"], q["gpus_per_node"]) for q in slurm["partitions"]]
@@ -59,3 +63,17 @@ def test_preemption_by_qos_and_typed_gpus_reach_the_draft(tmp_path):
     assert [w.partition(" take ")[0] for w in findings.warnings(found, place, 20)] == [
         "3 checkpoints and the next one"
     ]
+
+
+@pytest.mark.parametrize(
+    ("own", "of_cluster", "preemptible"),
+    [
+        ("cluster", "REQUEUE", False),
+        ("within", "REQUEUE", True),
+        ("requeue,within", "SUSPEND,GANG", True),
+        ("cluster", "REQUEUE,WITHIN", True),
+    ],
+)
+def test_jobs_of_one_qos_may_preempt_each_other(own, of_cluster, preemptible):
+    (qos,) = cluster.qoses(f"normal||00:01:00|{own}|\n", of_cluster)
+    assert qos.preemptible is preemptible

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from support import runs
+from support.interface import compare, keys
 
 TORCH = """
 import sys, torch, keepstep
@@ -64,6 +65,7 @@ def test_a_script_that_resumes_exactly_passes_all_six_faults(tmp_path):
     assert (status, found["result"]) == (0, "exact"), found
     faults = {fault["fault"]: fault for fault in found["faults"]}
     assert len(faults) == 6
+    compare("json of drill", set(keys("drill", found)))
     assert faults["kill in a save"]["resumed_from"] == 9  # and not 12
     assert faults["damaged shard"]["resumed_from"] == 15  # and not 18
     assert faults["preemption"]["resumed_from"] == faults["preemption"]["step"]

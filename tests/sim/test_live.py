@@ -9,6 +9,7 @@ from keepstep.ckpt import recording
 from keepstep.events.types import Committed
 from support import runs
 from support.analyzers import document, keepstep, refusal
+from support.interface import compare, keys
 
 DEADLINE = "--deadline=step=3s"
 
@@ -66,6 +67,7 @@ def test_the_recorded_facts_give_identical_actions(run):
         None,
     )
     assert {"Launch", "Commit", "Clear", "Claim", "End"} <= set(actions)
+    compare("json of simulate/replay", set(keys("simulate/replay", found)))
 
 
 def test_a_replay_shows_where_the_rules_would_now_differ(run, tmp_path):

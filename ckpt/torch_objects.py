@@ -137,7 +137,8 @@ def _restore_buckets(ddp: Any, order: list[int]) -> None:
 
     Left alone, a resumed run would take one step with the first grouping, and drift.
     """
-    if ddp.static_graph or any(getattr(m, "sparse", False) is True for m in ddp.modules()):
+    is_sparse = any(getattr(m, "sparse", False) is True for m in ddp.modules())
+    if is_sparse or getattr(ddp, "static_graph", False):
         _warn_of_drift(ddp, "DDP's buckets cannot be rebuilt with static_graph or sparse gradients")
         return
     try:

@@ -1,4 +1,4 @@
-"""Every use of torch's private names. Where one is missing, we do without it and say so."""
+"""Every use of torch's private names. We do without a missing one, and say what that costs."""
 
 import math
 import sys
@@ -31,7 +31,8 @@ def version(tensor: torch.Tensor) -> int:
 
 def holds_plain_data(tensor: torch.Tensor) -> bool:
     """False for a subclass that wraps other tensors, and so has no bytes of its own."""
-    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    name = "__torch_dispatch__"
+    return getattr(type(tensor), name, None) is getattr(torch.Tensor, name, None)
 
 
 def split_order(mesh: Any, placements: tuple[Any, ...]) -> list[int] | None:

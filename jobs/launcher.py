@@ -64,8 +64,8 @@ class Launcher(Protocol):
     def first_notice(self, number: signal.Signals) -> Notice | None:
         """What a signal means before anyone has been asked. None: just save."""
 
-    def explain_sigterm(self) -> list[Fact]:
-        """May block."""
+    def explain(self, number: signal.Signals) -> list[Fact]:
+        """Why SIGTERM or SIGUSR1 came. May block."""
 
     def abandon(self, step_id: str) -> None:
         """Ends a launch that cannot end by itself, since a node of it is lost. May block."""

@@ -64,7 +64,7 @@ class LocalLauncher:
     def first_notice(self, number: signal.Signals) -> Notice | None:
         return None if number is signal.SIGUSR1 else Notice(Cause.CANCELLED, f"got {number.name}")
 
-    def explain_sigterm(self) -> list[Fact]:
+    def explain(self, number: signal.Signals) -> list[Fact]:
         return []
 
     def abandon(self, step_id: str) -> None:

@@ -20,10 +20,11 @@ from keepstep.rules.signals import JobState
 TIMEOUT_S = 60.0
 _PATIENCE_S = 1800.0
 _T = TypeVar("_T")
-CHAIN = "KEEPSTEP_CHAIN"  # in a resubmitted job: how many came before, and the id of the last
+# In a resubmitted job: how many came before, and the id of the last. Any --export passes SLURM_*.
+CHAIN = "SLURM_KEEPSTEP_CHAIN"
 _AWAY = re.compile(
     "Unable to contact|timed out|Zero Bytes|standby mode|try again|please retry|missing socket|"
-    "Connection re|Communication connection"
+    "Connection re|Communication connection|Protocol authentication error"
 )
 _FILTERS = ("SQUEUE_", "SINFO_", "SCANCEL_")  # a user's defaults, which could hide our job
 
@@ -116,7 +117,7 @@ class Job(msgspec.Struct, frozen=True):
 
 
 _OF_THIS_JOB = re.compile(
-    rf"SLURM_(?!CONF|MPI_TYPE)|SLURMD_|SRUN_|PMIX?_|(CUDA|ROCR)_VISIBLE_DEVICES|{CHAIN}"
+    "SLURM_(?!CONF|MPI_TYPE)|SLURMD_|SRUN_|PMIX?_|(CUDA|ROCR)_VISIBLE_DEVICES"
 )
 
 

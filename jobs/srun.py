@@ -22,6 +22,7 @@ _SHAPE = (
     "SLURM_NNODES",
     "SLURM_NTASKS_PER_NODE",
     "SLURM_NTASKS_PER_GPU",
+    "SLURM_NTASKS_PER_TRES",
     "SLURM_DISTRIBUTION",
 )
 
@@ -56,14 +57,13 @@ class SlurmLauncher:
         shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
         # --no-kill: the agents must outlive the loss of any node, the batch host included.
         argv = [*_srun("agent"), "--no-kill", *shape, "--mpi=none", "--cpu-bind=none", *agent]
-        env = {name: value for name, value in os.environ.items() if name not in _SHAPE}
-        return [(Command(argv, env), self._nodes)]
+        return [(Command(argv, _environment(*_SHAPE)), self._nodes)]
 
     def ranks(self, keeper_argv: Sequence[str], nodes: Sequence[str]) -> list[Command]:
-        plan, size, env = self._plan, self.allocation.world_size, dict(os.environ)
+        plan, size, env = self._plan, self.allocation.world_size, _environment()
         argv = [*_srun("ranks"), "--input=none", f"--ntasks={size}"]
         if plan.spares or size != number(env, "SLURM_NTASKS"):
-            env = {name: value for name, value in env.items() if name not in _SHAPE}
+            env = _environment(*_SHAPE)
         if plan.spares:
             env.pop("SLURM_GPUS", None)  # the job's total, which the working nodes do not have
             argv += self._placement(nodes, size // len(nodes), env)
@@ -78,17 +78,19 @@ class SlurmLauncher:
 
     def first_notice(self, number: signal.Signals) -> Notice | None:
         if number is signal.SIGUSR1:
-            return Notice(Cause.TIME_LIMIT, "Slurm warned of the time limit", requeue=True)
+            return signals.WARNED
         if number is signal.SIGTERM:
             return signals.UNEXPLAINED
         return Notice(Cause.CANCELLED, f"got {number.name}")
 
-    def explain_sigterm(self) -> list[Fact]:
+    def explain(self, number: signal.Signals) -> list[Fact]:
         try:
             state = slurm.show(self._job.id).state
+            if number is signal.SIGUSR1:
+                return [signals.explain_warning(state)]
             down = slurm.down(self._nodes) if state.state != "RUNNING" else []
         except SlurmError as error:
-            warn(f"cannot tell why Slurm sent SIGTERM: {error}")
+            warn(f"cannot tell why Slurm sent {number.name}: {error}")
             return []
         notice = signals.explain_sigterm(state, self._job.requeues, down)
         return [notice, *(NodeLost(node, "is down, says Slurm") for node in down)]
@@ -127,6 +129,11 @@ class SlurmLauncher:
         if plan.ranks % working if plan.ranks else tasks % count:
             raise InputError("with --spares, every node must have the same number of ranks")
         return plan.ranks or tasks // count * working
+
+
+def _environment(*without: str) -> dict[str, str]:
+    dropped = ("SLURM_DEBUG", *without)  # srun refuses the first beside --quiet
+    return {name: value for name, value in os.environ.items() if name not in dropped}
 
 
 def _srun(name: str) -> list[str]:

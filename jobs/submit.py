@@ -54,7 +54,8 @@ def _environment(request: Request) -> dict[str, str]:
         "TIMELIMIT": request.time_s,
         "GPUS_PER_NODE": request.gpus_per_node,
     }
-    ours = ("JOB_NAME", "OUTPUT", "OPEN_MODE", "REQUEUE", "NO_REQUEUE", "NO_KILL", "SIGNAL")
+    ours = ["JOB_NAME", "OUTPUT", "ERROR", "OPEN_MODE", "WAIT"]
+    ours += ["REQUEUE", "NO_REQUEUE", "NO_KILL", "SIGNAL"]
     env = slurm.outside_job(os.environ)
     for name in (*ours, *(name for name, value in flags.items() if value is not None)):
         env.pop(f"SBATCH_{name}", None)

@@ -8,7 +8,6 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -50,7 +49,8 @@ class Supervisor:
         self._peers: dict[str, Peer] = {}
         self._nodes: dict[Peer, str] = {}
         self._agents: list[Child] = []
-        self._held: list[facts.Fact] | None = None
+        self._asking, self._questions = Serial(), 0
+        self._held: list[facts.Fact] = []
         self._warned_at = -_SAME_WARNING_S
         self.signal: signal.Signals | None = None  # the first that asked us to end
 
@@ -176,10 +176,10 @@ class Supervisor:
 
     def _tell(self, fact: facts.Fact) -> None:
         """Facts that could close a generation wait while Slurm is asked about a signal."""
-        if self._held is None:
-            self._hub.tell(fact)
-        else:
+        if self._questions:
             self._held.append(fact)
+        else:
+            self._hub.tell(fact)
 
     def _signalled(self, number: signal.Signals, own: bool) -> None:
         if number is signal.SIGUSR1:  # every task may pass on the same one
@@ -196,28 +196,28 @@ class Supervisor:
         notice = self._launcher.first_notice(number)
         if number is signal.SIGINT:
             narration.say("saving before the end; Ctrl-C again ends at once")
-        if number is signal.SIGTERM:
-            self._ask(self._launcher.explain_sigterm, notice)
+        if number is signal.SIGTERM or (number is signal.SIGUSR1 and notice):
+            self._ask(number, notice)
         else:
             self._hub.tell(notice or facts.SaveWanted(f"got {number.name}"))
 
-    def _ask(
-        self, question: Callable[[], list[facts.Fact]], meanwhile: facts.Notice | None
-    ) -> None:
+    def _ask(self, number: signal.Signals, meanwhile: facts.Notice | None) -> None:
         """The last save starts at once. Why the job ends can be learnt while it is written."""
-        self._held = []
+        self._questions += 1
         saving = (generation := self._hub.coordinator.generation) and generation.step is not None
         if meanwhile and saving:
             self._hub.tell(meanwhile)
 
         def answered(answer: asyncio.Future[list[facts.Fact]]) -> None:
-            held, self._held = self._held or [], None
-            for fact in (*(answer.result() or filter(None, [meanwhile])), *held):
+            self._questions -= 1
+            held, self._held = self._held, []
+            for fact in answer.result() or filter(None, [meanwhile]):
                 self._hub.tell(fact)
+            for fact in held:
+                self._tell(fact)
 
-        worker = Serial()
-        asyncio.wrap_future(worker.submit(question)).add_done_callback(answered)
-        worker.finish()
+        question = self._asking.submit(self._launcher.explain, number)
+        asyncio.wrap_future(question).add_done_callback(answered)
 
     async def _dismiss(self) -> None:
         for peer in self._nodes:

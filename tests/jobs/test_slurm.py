@@ -88,6 +88,7 @@ def test_run_takes_the_place_of_srun_and_requeues_only_its_own_array_task(lab):
     command = shlex.join(map(str, runs.trainer(steps=2000, pace=0.02, hurry=hurry)))
     script = (
         "#!/bin/bash\n#SBATCH --ntasks=2 --array=0-1 --open-mode=append\n"
+        "export SLURM_DEBUG=1\n"  # which srun refuses beside --quiet
         f"keepstep run --dir run$SLURM_ARRAY_TASK_ID --interval 50steps -- {command}\n"
         "echo after the run\n"
     )
@@ -173,6 +174,8 @@ def test_status_save_and_stop_work_from_the_login_node(lab):
 
 def test_a_users_slurm_variables_neither_beat_a_flag_nor_hide_the_job(lab):
     env = {"SBATCH_PARTITION": "train", "SBATCH_JOB_NAME": "mine", "SQUEUE_PARTITION": "train"}
+    env |= {"SBATCH_WAIT": "1", "SBATCH_ERROR": "elsewhere"}
     job = lab.submit("run", ["-N1", "--partition=preempt", "--sbatch-arg=-H"], ["true"], env=env)
     assert lab.run("squeue", "-hj", job.id, "-o%P") == "preempt"
+    assert "elsewhere" not in lab.run("scontrol", "show", "job", job.id)
     assert lab.run("keepstep", "stop", job.run, env=env).startswith(f"cancelled job {job.id};")

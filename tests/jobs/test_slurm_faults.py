@@ -113,6 +113,20 @@ def test_preemption_saves_at_one_step_and_requeues_exactly_once(lab):
     assert [event.requeues for event in job.events(Allocated)] == [0, 1]
 
 
+@pytest.mark.slow
+def test_a_preemption_that_sends_the_warning_signal_is_not_taken_for_the_time_limit(lab):
+    is_old = lab.run("sinfo", "--version").split()[1] < "23"
+    lab.configure(
+        f"{'SlurmctldParameters=preempt_' if is_old else 'PreemptParameters='}send_user_signal"
+    )
+    job = submit(lab, "--partition=preempt", "--time=1h")
+    job.rank_at(0, 30)
+    lab.run("sbatch", "-N4", "--exclusive", "--wrap=true", "--output=/dev/null", user="root")
+    job.event(Restored, lambda event: event.generation == 2)
+    ends_undisturbed(job)
+    assert runs.causes(job) == ["preempted"], job.output()
+
+
 def test_a_save_that_cannot_fit_in_the_grace_time_leaves_the_checkpoint_before(lab):
     job = submit(lab, "--partition=preempt", faults=["1:2:70:hang"])
     before = job.event(Committed).step
@@ -135,6 +149,16 @@ def test_a_site_that_forbids_requeueing_gets_a_chain_of_jobs(lab):
     ends_undisturbed(job)
     ids = [event.job_id for event in job.events(Allocated)]
     assert len(ids) == len(set(ids)) == 3, job.output()
+
+
+def test_a_chain_keeps_its_count_though_the_job_exports_few_variables(lab):
+    site = lab.home / "site.toml"
+    site.write_text('[partitions."*"]\nrequeue = false\n[health]\ncommand = "false"\n')
+    options = ["-N1", "--max-requeues=1", "--sbatch-arg=--export=PATH"]
+    job = lab.submit("run", options, ["true"], site=site)
+    job.finish()
+    assert len(job.events(Allocated)) == 2, job.output()
+    assert "--max-requeues 1" in job.output()
 
 
 def test_a_node_that_fails_its_check_stays_excluded_after_the_requeue(lab):

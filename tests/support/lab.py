@@ -34,8 +34,8 @@ class Lab:
         self._env = {f"KEEPSTEP_LAB_{name.upper()}": str(value) for name, value in settings.items()}
         self._harmed = False
 
-    def up(self):
-        self._control("up")
+    def up(self, **env):
+        self._control("up", **env)
         try:
             self.run(sys.executable, "-c", "import keepstep")
         except AssertionError:  # this Python is in a home that other users cannot enter
@@ -46,12 +46,20 @@ class Lab:
 
     def reset(self):
         if self._harmed:  # quicker and surer than waiting for Slurm to mend the nodes
-            self.down()
-            shutil.rmtree(self._dir)
-            self.up()
-            self._harmed = False
+            self._rebuild()
         self.home = Path(tempfile.mkdtemp(dir=self.folder))
         self.home.chmod(0o777)
+
+    def configure(self, lines):
+        """More of slurm.conf, until the next `reset`."""
+        self._rebuild(KEEPSTEP_LAB_CONF=lines)
+        self._harmed = True
+
+    def _rebuild(self, **env):
+        self.down()
+        shutil.rmtree(self._dir)
+        self.up(**env)
+        self._harmed = False
 
     def cancel_all(self):
         if not self._harmed and (jobs := self.run("squeue", "-h", "-o", "%i").split()):
@@ -93,10 +101,10 @@ class Lab:
         job.id = self.run("sbatch", "--parsable", *options, path, env=job.family.env)
         return job
 
-    def _control(self, action, *rest):
+    def _control(self, action, *rest, **env):
         done = subprocess.run(
             [self._script, action, self._dir, *rest],
-            env={**os.environ, **self._env},
+            env={**os.environ, **self._env, **env},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

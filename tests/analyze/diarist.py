@@ -32,6 +32,8 @@ comm, weights, total = Star(), np.zeros(8), np.zeros(8)
 with keepstep.attach({"weights": weights}, comm=comm) as run:
     for step in run.steps(STEPS):
         note("begin", step + 1)
+        if step == 55:  # so that all have completed the step before, and not only the victim
+            comm.Allreduce(weights, total)
         if (generation, rank, step) == (1, 1, 55):
             os.kill(os.getpid(), signal.SIGKILL)
         if (generation, rank, step) == (2, 1, 95):

@@ -29,7 +29,7 @@ parser.add_argument("--hurry", type=Path, help="a file that ends the pacing")
 parser.add_argument("--fault", action="append", default=[])
 parser.add_argument("--omit", choices=["momentum", "rng", "position", "step"])
 parser.add_argument("--code-version")
-parser.add_argument("--no-skips", action="store_true", help="no save is put off")
+parser.add_argument("--no-skips", action="store_true", help="no save is put off, no step cut short")
 parser.add_argument("--mpi", action="store_true")
 args = parser.parse_args()
 rank, generation = os.environ["RANK"], os.environ["KEEPSTEP_GENERATION"]
@@ -108,6 +108,8 @@ with keepstep.attach(state, {"weights": weights}, comm=comm, code_version=args.c
     for step in run.steps(args.steps):
         if args.no_skips and step % 50 == 1 and step > 50:
             settle(step - 1)
+        if args.no_skips and any(fault.split(":")[2] == str(step) for fault in args.fault):
+            comm.Allreduce(weights, total)  # a peer may else be killed within the step before
         faults(step)
         rows = (position["next"] * comm.size + comm.rank) * 16 + np.arange(16)
         x, y = data.x[rows % example.SAMPLES], data.y[rows % example.SAMPLES]

@@ -62,4 +62,5 @@ def lab(_cluster):
     """A real Slurm with four idle nodes. `lab.home` is a new folder that its user can write to."""
     _cluster.reset()
     yield _cluster
+    print(_cluster.logs())  # shown only for a test that fails, whose cluster is soon gone
     _cluster.cancel_all()

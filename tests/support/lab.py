@@ -61,6 +61,10 @@ class Lab:
         self.up(**env)
         self._harmed = False
 
+    def logs(self):
+        paths = [*sorted(self.home.rglob("*.out")), self._dir / "log" / "slurmctld.log"]
+        return "".join(f"\n{p}:\n{p.read_text(errors='replace')[-20_000:]}" for p in paths)
+
     def cancel_all(self):
         if not self._harmed and (jobs := self.run("squeue", "-h", "-o", "%i").split()):
             self.run("scancel", *jobs, user="root", check=False)

@@ -64,28 +64,20 @@ class Job(msgspec.Struct, frozen=True):
         The nodes to `avoid` are excluded only where the partition has plenty of others.
         """
         record = show(self.id)
-        if not may_start_again(record.state, self.requeues):
-            return False
-        self.comment(cause)
+        is_ours = may_start_again(record.state, self.requeues)
+        if is_ours:
+            self.comment(cause)
         exclude = [*dict.fromkeys([*exclude, *(avoid if _has_plenty(record, avoid) else ())])]
         excluded = ",".join(filter(None, [record.excluded, *exclude]))
         if self.script:
-            self._resubmit(self.script, excluded)
-            return True
-        if not record.is_batch:
-            raise SlurmError("only a job from sbatch can be requeued")
-        # With `Incomplete`, Slurm itself leaves alone a job that was cancelled since we looked.
-        only = ["Incomplete"] if record.state.state == "RUNNING" else []
-        try:
-            call("scontrol", "requeue", *only, self.id)
-        except SlurmError:
-            if may_start_again(show(self.id).state, self.requeues):
-                raise
-            return False
-        if exclude:  # refused while the job runs, so only now
+            if is_ours:
+                self._resubmit(self.script, excluded)
+            return is_ours
+        is_ours = is_ours and self._requeue(record)
+        if exclude:  # refused unless the job waits, so only now, and whoever requeued it
             with contextlib.suppress(SlurmError):
                 call("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={excluded}")
-        return True
+        return is_ours
 
     def comment(self, text: str) -> None:
         """sacct keeps it for each attempt, where the state alone would say just REQUEUED."""
@@ -101,6 +93,19 @@ class Job(msgspec.Struct, frozen=True):
         if self.requeues and not self.script:
             with contextlib.suppress(SlurmError):
                 call("scontrol", "update", f"JobId={self.id}", f"Requeue={allowed:d}")
+
+    def _requeue(self, record: JobRecord) -> bool:
+        if not record.is_batch:
+            raise SlurmError("only a job from sbatch can be requeued")
+        # With `Incomplete`, Slurm itself leaves alone a job that was cancelled since we looked.
+        only = ["Incomplete"] if record.state.state == "RUNNING" else []
+        try:
+            call("scontrol", "requeue", *only, self.id)
+        except SlurmError:
+            if may_start_again(show(self.id).state, self.requeues):
+                raise
+            return False
+        return True
 
     def _resubmit(self, script: str, excluded: str) -> None:
         try:  # of several callers, the one that makes this folder submits

@@ -1,6 +1,7 @@
 """Lost nodes, spares and preemption on a real Slurm."""
 
 import signal
+import sys
 
 import pytest
 
@@ -170,6 +171,16 @@ def test_a_node_that_fails_its_check_stays_excluded_after_the_requeue(lab):
     assert "node2" in first.nodes
     assert "node2" not in second.nodes
     assert "Xid 79" in job.events(Interrupted)[0].evidence
+
+
+def test_a_bad_node_is_excluded_though_somebody_else_requeued_the_job(lab):
+    job = lab.sbatch("other", "#!/bin/bash\n#SBATCH --requeue\nsleep 600\n")
+    until("it to run", lambda: lab.run("squeue", "-hj", job.id, "-o%T") == "RUNNING")
+    lab.run("scontrol", "requeuehold", job.id)
+    again = f"Job('{job.id}', 0).start_again('hardware', ['node2'])"
+    code = f"from keepstep.jobs.slurm import Job; print({again})"
+    assert lab.run(sys.executable, "-c", code) == "False"
+    assert "ExcNodeList=node2" in lab.run("scontrol", "show", "job", job.id)
 
 
 def test_a_lost_node_is_excluded_where_the_partition_has_plenty_of_others(lab):

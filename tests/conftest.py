@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shutil
@@ -10,6 +11,7 @@ from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("support")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin at every import
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # and torch's do after every operation
 if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     # Under nohup, runs would inherit that and ignore it too. A handler is not inherited.
     signal.signal(signal.SIGHUP, lambda *_: None)
@@ -27,6 +29,10 @@ def pytest_collection_modifyitems(items):
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     if workers > 2:
         items[:] = _spread(items, workers)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all the libraries that the tests import
 
 
 def _spread(items, workers):

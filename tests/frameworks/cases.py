@@ -25,7 +25,6 @@ class CrashError(Exception):
 
 
 def as_under_torchrun(rank):
-    gc.freeze()  # or each collection would walk both libraries
     if (size := os.environ["WORLD_SIZE"]) != "1":
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=size, TORCHELASTIC_RUN_ID="test")
 

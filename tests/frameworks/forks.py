@@ -41,7 +41,7 @@ def _helper():
 
 def _call(how, case, size, arguments):
     multiprocessing.set_forkserver_preload(_PRELOAD)
-    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    os.environ["HF_HUB_OFFLINE"] = "1"
     module, name = case.split(".")
     code = SimpleNamespace(co_filename=Path(__file__).with_name(f"{module}.py"))
     function = SimpleNamespace(__code__=code, __name__=name)

@@ -20,7 +20,6 @@ from support.lab import until
 
 STEPS = 50  # an epoch has 12
 OPTIONS = ["--interval=7steps", "--no-standby"]
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def example(name, folder, *flags):
@@ -106,7 +105,7 @@ def test_a_refusal_in_mid_run_is_not_retried(tmp_path):
 def test_from_submit_through_a_killed_rank_to_a_report(lab, name):
     command = example(name, lab.home, "--step-time=0.3")
     options = ["-N2", "--ranks-per-node=1", *OPTIONS]
-    job = lab.submit("run", options, command, env=ONE_THREAD)
+    job = lab.submit("run", options, command)
     victim = job.rank_at(1, committed(job) + 1)
     job.strike(victim)
     assert finish(job) == ["COMPLETED"], job.output()

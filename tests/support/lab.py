@@ -123,7 +123,9 @@ class Job(Watched):
 
     @property
     def over(self):
-        if time.monotonic() > self._asked_at + 1:
+        # Asking is costly, and a job that still has processes is seldom over.
+        since_s = time.monotonic() - self._asked_at
+        if since_s > 1 and (since_s > 5 or not self.family.members()):
             self._over = not self._lab.run("squeue", "-h")
             self._asked_at = time.monotonic()
         return self._over

@@ -4,6 +4,7 @@ They are forked from a server that has imported torch, which saves seconds a ran
 """
 
 import contextlib
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -88,6 +89,7 @@ def die():
 
 
 def _main(target, rank, size, gloo, scratch, env, pipe):
+    gc.freeze()  # or each collection would walk, and so copy, all that the server imported
     os.setpgid(0, 0)
     output = os.open(f"{scratch}/{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)

@@ -79,7 +79,8 @@ def open_page(pid: int, fd: int) -> int | None:
 
 
 def read_page(fd: int, generation: int, rank: int) -> Progress:
-    return _progress(os.pread(fd, _PAGE.size, 0), generation, rank)
+    # A page shows in /proc a moment before it has its size.
+    return _progress(os.pread(fd, _PAGE.size, 0).ljust(_PAGE.size, b"\0"), generation, rank)
 
 
 def _progress(page: bytes, generation: int, rank: int) -> Progress:

@@ -1,0 +1,24 @@
+"""Finding a run's processes from outside, as a drill does."""
+
+import subprocess
+import sys
+
+from keepstep.drill.family import Family, Member
+from keepstep.jobs import processes
+
+HALTED_RANK = """
+import os, sys
+from keepstep.ckpt.meter import Meter
+
+os.ftruncate = lambda *_: (print(flush=True), sys.stdin.read(), os._exit(0))
+Meter()
+"""
+
+
+def test_a_rank_whose_page_has_no_size_yet_is_at_step_zero():
+    family, pipe = Family(), subprocess.PIPE
+    env = {**family.env, processes.MARK: "allocation/node1/1/3/"}
+    argv = [sys.executable, "-c", HALTED_RANK]
+    with subprocess.Popen(argv, env=env, stdin=pipe, stdout=pipe) as rank:
+        assert rank.stdout.readline()
+        assert family.members() == [Member(rank.pid, "rank", "node1", 3, 0)]

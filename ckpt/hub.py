@@ -89,13 +89,18 @@ class Hub:
                 self.tell(facts.Stalled(late_s))  # and go round again, to drain the sockets
             elif due_s is not None and self.now_s() >= due_s:
                 self.tell(facts.Tick())
-        desk.cancel()
-        self._desk.submit(self._post.close)
-        end = self._end.result()
+        deadline_s = self.now_s() + _CLOSE_S
+        try:
+            end = self._end.result()
+            recorded = self._storage.submit(self._store.record_end, end)
+            await asyncio.wait([asyncio.wrap_future(recorded)], timeout=_CLOSE_S)
+        finally:  # only now: a run with neither a status nor an end looks as if it had died
+            desk.cancel()
+            self._desk.submit(self._post.close)
         self._storage.submit(self._store.close, end)
         workers = (self._storage, self._scribe, self._desk)
         closing = [asyncio.wrap_future(work.finish()) for work in workers]
-        await asyncio.wait(closing, timeout=_CLOSE_S)
+        await asyncio.wait(closing, timeout=max(deadline_s - self.now_s(), _STALL_S))
         return end
 
     async def _keep_desk(self) -> None:
@@ -103,6 +108,8 @@ class Hub:
         while True:
             work = self._desk.submit(self._post.exchange, self._status())
             for request in await asyncio.shield(asyncio.wrap_future(work)):
+                if self._end.done():
+                    break
                 if request == control.STOP:
                     self.tell(facts.Notice(Cause.CANCELLED, "asked to stop", on_request=True))
                 else:

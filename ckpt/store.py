@@ -14,7 +14,7 @@ from keepstep.ckpt import catalog, durable, lustre, manifest, seeding
 from keepstep.ckpt.journal import Head, Journal, Record
 from keepstep.ckpt.serial import Serial
 from keepstep.config.policy import Interval, Policy
-from keepstep.errors import CheckpointError, FencedError, InputError
+from keepstep.errors import CheckpointError, DamagedError, FencedError, InputError
 from keepstep.events import log
 from keepstep.events.types import Outcome, Steps
 from keepstep.rules import actions, retention
@@ -92,7 +92,7 @@ class Store:
                 case actions.Prepare() | actions.Commit():
                     answer(Stored(action.checkpoint, reason))
 
-    def close(self, end: actions.End) -> None:
+    def record_end(self, end: actions.End) -> None:
         fields = {"outcome": end.outcome, "reason": end.reason, "memory": end.memory}
         try:
             self._journal.append("end", lambda _: fields)
@@ -100,6 +100,10 @@ class Store:
             pass
         except OSError as error:
             self._warn(f"could not record the end of the run: {durable.explain(error, self.run)}")
+        except DamagedError as error:
+            self._warn(f"could not record the end of the run: {error}")
+
+    def close(self, end: actions.End) -> None:
         if end.outcome is not Outcome.REQUEUED:  # or else the next allocation sweeps
             self._janitor.finish().result()
 

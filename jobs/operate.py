@@ -22,6 +22,8 @@ class Sighting:
 
     @property
     def state(self) -> str:
+        if self.live and self.live.stage == "ended":  # the outcome is being recorded
+            return self.record.outcome or "running"
         if self.live:
             training = self.live.stage == "running" and self.live.step is not None
             return "running" if training else "starting"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from keepstep.ckpt import recording
+from keepstep.ckpt import control, recording
 from keepstep.drill.watched import Supervised
 from keepstep.events.types import Allocated, Committed, Interrupted, Launched, Restored
 from support import runs
@@ -153,6 +153,38 @@ def test_status_save_and_stop(tmp_path):
         assert job.finish() == 0
     assert runs.as_json("status", job.run)["state"] == "stopped"
     assert "nothing to save" in runs.keepstep("save", job.run).stderr
+
+
+SLOW_END = """
+import pathlib, time
+from keepstep.ckpt import journal
+
+def append(self, kind, change, real=journal.Journal.append):
+    if kind == "end":
+        cue = pathlib.Path(__file__).with_name("ending")
+        cue.touch()
+        while cue.exists():
+            time.sleep(0.02)
+    return real(self, kind, change)
+
+journal.Journal.append = append
+"""
+
+
+def test_a_run_never_looks_dead_while_its_end_is_being_recorded(tmp_path):
+    """`keepstep stop` would cancel the job of such a run."""
+    (tmp_path / "sitecustomize.py").write_text(SLOW_END)
+    with runs.start_paced(tmp_path, ranks=1, env={"PYTHONPATH": str(tmp_path)}) as job:
+        job.rank_at(0, 5)
+        control.request(job.run, control.STOP)
+        job.wait("the end to begin", (tmp_path / "ending").exists)
+        assert runs.as_json("status", job.run)["state"] != "interrupted"
+        # A login node knows that a run lives only because its status changes.
+        job.wait("a newer status", lambda: control.live_status(job.run).stage == "ended")
+        assert runs.as_json("status", job.run)["state"] == "running"
+        (tmp_path / "ending").unlink()
+        assert job.finish() == 0, job.output()
+    assert runs.as_json("status", job.run)["state"] == "stopped"
 
 
 def test_a_finished_run_does_no_work_unless_extended(tmp_path):

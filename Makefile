@@ -1,6 +1,6 @@
 # `make demo` and `make test` each set up an environment of their own on first use.
 PYTHON ?= python3
-WORKERS ?= 5
+WORKERS ?= 7
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE # the tests start thousands of interpreters
 

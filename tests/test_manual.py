@@ -17,7 +17,7 @@ from support.lab import Job
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PREAMBLE = """
-import gc, time, torch
+import time, torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 torch.distributed.init_process_group("gloo")
 torch.manual_seed(0)
@@ -25,7 +25,6 @@ data = TensorDataset(torch.randn(256, 4), torch.randn(256, 1))
 loader = DataLoader(data, batch_size=4, sampler=DistributedSampler(data))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.AdamW(model.parameters())
-gc.freeze()  # for a quicker exit
 def loss(guess, y):
     time.sleep(0.01)
     return (guess - y).square().mean()

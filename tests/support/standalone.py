@@ -1,6 +1,5 @@
 """A script with no supervisor: `standalone.py API FOLDER STEPS [mpi|gloo]`."""
 
-import gc
 import os
 import sys
 
@@ -14,7 +13,6 @@ if library == ["mpi"]:
 elif library == ["gloo"]:
     import torch.distributed
 
-    gc.freeze()  # collecting torch's modules would be a third of this process's time
     torch.distributed.init_process_group("gloo")
 variables = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 rank = next((int(os.environ[name]) for name in variables if name in os.environ), 0)

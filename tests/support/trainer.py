@@ -22,6 +22,8 @@ from keepstep.ckpt import journal
 from keepstep.drill.plain_trainer import Star
 from keepstep.jobs.examples import mpi_trainer as example
 
+CRAWL_FROM = 1800  # or a run of 2,000 steps would end before a starved test is done with it
+
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=600)
 parser.add_argument("--pace", type=float, default=0, help="seconds a step")
@@ -115,7 +117,7 @@ with keepstep.attach(state, {"weights": weights}, comm=comm, code_version=args.c
         x, y = data.x[rows % example.SAMPLES], data.y[rows % example.SAMPLES]
         _, grad = example.gradient(weights, x, y, rng)
         if args.pace and not (args.hurry and args.hurry.exists()):
-            time.sleep(args.pace * slow_by)
+            time.sleep(1 if args.hurry and step >= CRAWL_FROM else args.pace * slow_by)
         run.work_done()
         comm.Allreduce(grad, total)
         momentum *= 0.9

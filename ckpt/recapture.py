@@ -77,9 +77,10 @@ class Recapture:
         if not any(likeness.references(node)):
             return _plain
         if node[0] == "array":
+            found = self._found  # a closure over `self` would be a cycle, and trainers turn gc off
 
             def array(value: Any) -> Any:
-                self._found.append(value.value if type(value) is Replicated else value)
+                found.append(value.value if type(value) is Replicated else value)
                 return node
 
             return array
@@ -108,6 +109,7 @@ class Recapture:
             type(item) is list and item[0] == "array" for item in items
         )
         parts = [] if flat else [self._compile(item) for item in items]
+        found = self._found
 
         def again(value: Any) -> Any:
             if type(value) is Replicated:
@@ -123,7 +125,7 @@ class Recapture:
             else:
                 raise _Changed
             if flat:
-                self._found += values
+                found.extend(values)
                 return node if head == node else head
             head[2 if mapping else 1] = list(map(operator.call, parts, values))
             return head

@@ -1,5 +1,6 @@
 """A save reuses what it learnt in the one before, so each way for that to go stale is tried."""
 
+import gc
 import weakref
 from unittest import mock
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import keepstep
 from keepstep.ckpt import saver
+from keepstep.ckpt.tree import Capture
 from support import models, ranks
 from support.checkpoints import digest
 
@@ -119,3 +121,17 @@ def test_no_array_is_kept_alive_between_saves(saving):
         alive = [weakref.ref(value) for value in held.values()]
         held.clear()
         assert [reference() for reference in alive] == [None] * 3
+
+
+def captures_left_without_the_collector(rank, run):
+    gc.disable()
+    state = {"many": [np.zeros(1) for _ in range(20)], "log": (log := {})}
+    with keepstep.Checkpointer(run, state) as checkpoints:
+        for step in range(1, 9):
+            log["growing"] = np.zeros(step)
+            checkpoints.save(step)
+        return sum(type(found) is Capture for found in gc.get_objects())
+
+
+def test_outdated_captures_go_though_the_trainer_turns_the_collector_off(tmp_path):
+    assert ranks.results(captures_left_without_the_collector, 1, tmp_path) == [1]

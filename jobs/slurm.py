@@ -45,6 +45,7 @@ class JobRecord:
     excluded: str
     partition: str
     nodes: int
+    node_list: str
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -223,6 +224,7 @@ def parse_job(text: str) -> JobRecord:
         excluded=field("ExcNodeList"),
         partition=field("Partition"),
         nodes=int(re.findall(r"\d+", field("NumNodes") or "1")[0]),
+        node_list=field("NodeList"),
     )
 
 

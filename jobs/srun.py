@@ -11,7 +11,7 @@ from keepstep.errors import InputError, SlurmError
 from keepstep.events.types import Cause
 from keepstep.jobs import slurm
 from keepstep.jobs.launcher import Command, Granted, Plan
-from keepstep.rules import signals
+from keepstep.rules import requeue, signals
 from keepstep.rules.coordinator import Allocation
 from keepstep.rules.facts import Fact, NodeLost, Notice
 
@@ -43,7 +43,7 @@ class SlurmLauncher:
         )
         self._job = self.job
         record = slurm.patiently(lambda: slurm.show(found.id), warn)
-        self.requeueable = record.requeueable
+        self.requeueable, self._is_batch = record.requeueable, record.is_batch
         if record.is_batch and not (record.requeueable or script or found.requeues):
             warn("this job may not be requeued, so it cannot outlast a lost node or its time limit")
         began_at = record.started_at if record.is_batch else None
@@ -58,6 +58,14 @@ class SlurmLauncher:
         # --no-kill: the agents must outlive the loss of any node, the batch host included.
         argv = [*_srun("agent"), "--no-kill", *shape, "--mpi=none", "--cpu-bind=none", *agent]
         return [(Command(argv, _environment(*_SHAPE)), self._nodes)]
+
+    def watchmen(self, watchman: Sequence[str]) -> list[Command]:
+        """A step each, since srun aborts a whole step when one of its nodes reboots."""
+        posts = requeue.watch_posts(self._nodes, self._plan.spares) if self._is_batch else []
+        argv = [*_srun("watch"), "--no-kill", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1"]
+        argv += ["--mpi=none", "--cpu-bind=none"]
+        env = _environment(*_SHAPE, "SLURM_GPUS")
+        return [Command([*argv, f"--nodelist={node}", *watchman], env) for node in posts]
 
     def ranks(self, keeper_argv: Sequence[str], nodes: Sequence[str]) -> list[Command]:
         plan, size, env = self._plan, self.allocation.world_size, _environment()

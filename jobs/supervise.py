@@ -15,7 +15,7 @@ from keepstep.ckpt.store import Store
 from keepstep.config.slurm_env import SlurmJob
 from keepstep.errors import InputError, RunError, SlurmError
 from keepstep.events.types import Outcome
-from keepstep.jobs import slurm
+from keepstep.jobs import processes, slurm, watchman
 from keepstep.jobs.launcher import Launcher, Plan
 from keepstep.jobs.local import LocalLauncher
 from keepstep.jobs.srun import SlurmLauncher
@@ -71,13 +71,15 @@ def _in_slurm(plan: Plan, found: SlurmJob, before: journal.Record) -> int:
     job.comment("running")
     if not launcher.requeueable:  # an earlier run in this batch script may have turned it off
         job.allow_requeue(True)
-    end, signalled = _allocation(plan, launcher, launcher.previous_job_id or job.id)
-    if end.outcome is not Outcome.REQUEUED:
+    commands = launcher.watchmen(processes.module("jobs.watchman"))
+    with watchman.posted(commands, plan.run, job, launcher.allocation.nodes[0]):
+        end, signalled = _allocation(plan, launcher, launcher.previous_job_id or job.id)
+        if end.outcome is Outcome.REQUEUED:
+            return _requeue(job, end, signalled)
         if not signalled:
             job.comment(end.cause)
             job.allow_requeue(False)
         return _status(end, signalled)
-    return _requeue(job, end, signalled)
 
 
 def _requeue(job: slurm.Job, end: End, signalled: signal.Signals | None) -> int:

@@ -1,12 +1,13 @@
 """What an agent does once it has lost the supervisor.
 
-Under `--no-kill`, Slurm leaves a job whose batch host has died RUNNING for ever. Only the agents
-are left to end it.
+Under `--no-kill`, Slurm leaves a job whose batch host has died RUNNING for ever. The agents end
+it, or failing them a watchman.
 """
 
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from keepstep.ckpt import control, journal
@@ -26,11 +27,14 @@ def rescue(orders: Orders, node: str) -> None:
     if (job := orders.job) is None or (cause := _diagnose(orders, job)) is None:
         return
     time.sleep(requeue.turn_s(orders.nodes, node))
-    lost = orders.nodes[:1] if cause is Cause.NODE_FAILURE else ()
+    end_attempt(job, cause, orders.nodes[:1] if cause is Cause.NODE_FAILURE else ())
+
+
+def end_attempt(job: slurm.Job, cause: Cause, lost: Sequence[str], *, again: bool = True) -> None:
     for _ in range(_TRIES):
         with contextlib.suppress(SlurmError):
             record = slurm.show(job.id)
-            can = not job.final and (bool(job.script) or record.requeueable)
+            can = again and not job.final and (bool(job.script) or record.requeueable)
             todo = requeue.rescue(cause, is_batch=record.is_batch, can_run_again=can)
             started = todo is Rescue.START_AGAIN and job.start_again(cause, avoid=lost)
             if todo is Rescue.CANCEL or (started and job.script):  # the new job waits for this one

@@ -12,7 +12,7 @@ from keepstep.analyze.sacct.ragged import Skipped
 from keepstep.analyze.sacct.times import NO_VALUE, Clock
 
 STATE = pl.Enum(STATES)
-_SUPERVISOR_STEPS = ["keepstep-agent", "keepstep-ranks", "keepstep-+"]
+_SUPERVISOR_STEPS = ["keepstep-agent", "keepstep-ranks", "keepstep-watch", "keepstep-+"]
 _INSTANTS = ("submit", "start", "end")
 _TIME_HELP = "a time like 2025-01-31T09:30:00, or epoch seconds (SLURM_TIME_FORMAT=%s)"
 _CLOCK = re.compile(r"(?:(?:(\d{1,5})-)?(\d{1,7}):)?(\d{1,7}):(\d\d?)(?:[.,]\d+)?", re.ASCII)

@@ -79,6 +79,24 @@ def test_a_dead_or_cut_off_batch_host_does_not_strand_the_job(lab, harm):
     assert job.events(Allocated)[-1].requeues == 1
 
 
+def test_a_batch_host_that_dies_with_no_agent_left_does_not_strand_the_job(lab):
+    job = submit(lab, "--spares=1")
+    job.event(Committed)
+    host, _, spare = job.nodes()
+    job.family.find("supervisor").signal(signal.SIGSTOP)  # it gets no time to requeue
+    lab.node("kill", spare)
+    # As when a node reboots, and srun aborts the step of all the agents.
+    agents = [member for member in job.family.members() if member.role == "agent"]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for agent in agents:
+            agent.signal(number)
+    lab.node("kill", host)
+    lab.node("revive", spare)
+    assert job.event(Restored, lambda event: event.generation > 1).step >= 50
+    assert ends_undisturbed(job)[-1] == "COMPLETED"
+    assert job.events(Allocated)[-1].requeues == 1
+
+
 def test_a_frozen_node_that_thaws_later_disturbs_nothing(lab):
     job = submit(lab, "--spares=1")
     job.event(Committed)

@@ -5,6 +5,7 @@ import pytest
 from keepstep.events.types import Cause, Outcome
 from keepstep.rules import requeue
 from keepstep.rules.requeue import Rescue
+from keepstep.rules.signals import JobState
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,20 @@ def test_one_agent_helps_at_once_and_it_is_not_the_batch_hosts():
     assert [node for node, turn_s in zip(nodes, turns, strict=True) if not turn_s] == ["n1"]
     assert max(turns) == 60
     assert requeue.turn_s(["n0"], "n0") == 0
+
+
+def test_watchmen_stand_on_two_other_nodes_of_a_job_with_spares():
+    assert requeue.watch_posts(["a", "b", "c", "d"], spares=1) == ["c", "d"]
+    assert requeue.watch_posts(["a", "b"], spares=1) == ["b"]
+    assert requeue.watch_posts(["a", "b", "c"], spares=0) == []
+
+
+def test_a_watchman_acts_only_on_its_own_running_attempt():
+    assert requeue.is_stranded(JobState("RUNNING", "", 2, False), 2, has_batch_host=False)
+    assert not requeue.is_stranded(JobState("RUNNING", "", 2, False), 2, has_batch_host=True)
+    assert not requeue.is_stranded(JobState("RUNNING", "", 3, False), 2, has_batch_host=False)
+    assert not requeue.is_stranded(JobState("COMPLETING", "", 2, False), 2, has_batch_host=False)
+    assert [o for o in (None, *Outcome) if requeue.goes_on(o)] == [None, Outcome.REQUEUED]
 
 
 def test_doubtful_nodes_are_excluded_only_while_twice_the_job_remains():

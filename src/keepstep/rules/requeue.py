@@ -37,6 +37,19 @@ def lost_supervisor(*, host_answers: bool, outcome: Outcome | None) -> Cause | N
     return Cause.NODE_FAILURE if outcome is Outcome.REQUEUED else None
 
 
+def watch_posts(nodes: Sequence[str], spares: int) -> list[str]:
+    """Two, so that one lost node leaves one. With no spares, Slurm sees to a lost batch host."""
+    return list(nodes[1:][-2:]) if spares else []
+
+
+def is_stranded(job: JobState, requeues: int, *, has_batch_host: bool) -> bool:
+    return job.state == "RUNNING" and job.requeues == requeues and not has_batch_host
+
+
+def goes_on(outcome: Outcome | None) -> bool:
+    return outcome in (None, Outcome.REQUEUED)
+
+
 def turn_s(nodes: Sequence[str], node: str) -> float:
     """Agents help in turn, to spare Slurm a storm of calls. The batch host's may be cut off."""
     others = list(nodes[1:]) or [node]

@@ -104,7 +104,10 @@ def test_a_frozen_node_that_thaws_later_disturbs_nothing(lab):
     lab.node("freeze", frozen)
     job.event(Committed, lambda event: event.generation == 2)
     lab.node("thaw", frozen)
-    until("its processes to end", lambda: all(m.node != frozen for m in job.family.members()))
+    until(
+        "all but its watchman to end",
+        lambda: all(m.node != frozen or m.role == "watchman" for m in job.family.members()),
+    )
     assert ends_undisturbed(job)[-1] == "COMPLETED"
     assert runs.causes(job) == ["node_failure"], job.output()
 

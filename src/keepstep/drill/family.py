@@ -20,7 +20,7 @@ _TOKEN = "KEEPSTEP_FAMILY"
 @dataclass(frozen=True)
 class Member:
     pid: int
-    role: str  # supervisor, agent, keeper, rank, standby, writer or other
+    role: str  # supervisor, agent, watchman, keeper, rank, standby, writer or other
     node: str | None = None
     rank: int | None = None
     step: int | None = None
@@ -67,7 +67,7 @@ def _identify(process: psutil.Process) -> Member:
         return Member(process.pid, "supervisor", node)
     if module == "keepstep.jobs.agent":
         return Member(process.pid, "agent", argv[4] if argv[4:] else node)
-    if module in ("keepstep.jobs.keeper", "keepstep.ckpt.writer"):
+    if module in ("keepstep.jobs.keeper", "keepstep.jobs.watchman", "keepstep.ckpt.writer"):
         return Member(process.pid, module.rpartition(".")[2], node, rank)
     # A loader's workers are forks, and hold their rank's page too.
     step = None if rank is None else _step(process.pid)

@@ -30,7 +30,7 @@ def test_a_job_outlasts_a_killed_rank_a_lost_node_and_its_time_limit(lab, templa
     )
     job.event(Allocated)
     lab.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=30", user="root")  # for the rest
-    step = job.event(Restored, lambda event: event.generation == 2).step
+    step = job.event(Committed, lambda event: event.generation == 2).step
     job.strike(job.rank_at(2, step + 5))
     job.event(Restored, lambda event: event.generation == 3)
     lost = job.rank_at(2, step + 10).node
@@ -46,7 +46,11 @@ def test_a_job_outlasts_a_killed_rank_a_lost_node_and_its_time_limit(lab, templa
     assert [allocation["state"] for allocation in report["allocations"]] == states
     assert sum(report["seconds"].values()) == pytest.approx(report["wall_s"])
     assert report["seconds"]["unaccounted"] < 0.05 * report["wall_s"]
-    assert job.output().count("started at step 0") == 1  # and so the log was appended to
+    # On a busy machine the limit may come before the ranks have started, with nothing to save.
+    resumed = {event.generation: event.step for event in job.events(Restored)}
+    assert resumed[2] == (job.events(Interrupted)[0].step or 0)
+    assert resumed[4] >= resumed[3] >= step > resumed[2]
+    assert "keepstep: generation 1:" in job.output()  # and so the log was appended to
     advice = json.loads(lab.run("ckpt-advise", job.run, "--json", "--count=bugs"))
     assert advice["observed"]["interruptions"] == 2
 

@@ -18,7 +18,7 @@ from keepstep.ckpt.arrays import Array, Bytes
 from keepstep.ckpt.copier import Copy
 from keepstep.ckpt.shard import Layout, Scope, Spec
 from keepstep.ckpt.tree import Capture
-from keepstep.rules.save import PIECE
+from keepstep.wire.messages import PIECE
 
 if TYPE_CHECKING:
     from keepstep.ckpt.devices import Pinned

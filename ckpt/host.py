@@ -19,12 +19,10 @@ from keepstep.wire import streams
 from keepstep.wire.streams import Peer
 from keepstep.wire.trust import Address
 
-JOIN_S = 600.0
-
 
 class Host:
-    def __init__(self, run: Path, policy: Policy, world_size: int) -> None:
-        self._policy, self._world_size = policy, world_size
+    def __init__(self, run: Path, policy: Policy, world_size: int, join_s: float) -> None:
+        self._policy, self._world_size, self._join_s = policy, world_size, join_s
         self._job = SlurmJob.from_env(os.environ)
         self._store = Store(run, policy, narration.warn)
         self._opened = self._store.open()
@@ -58,10 +56,11 @@ class Host:
         gate = streams.Gate(self.address.secret, lambda: Peer(self._heard, self._closed))
         server = await gate.serve(self._listener)
         try:
-            await asyncio.wait_for(self._gathered.wait(), JOIN_S)
+            await asyncio.wait_for(self._gathered.wait(), self._join_s)
         except TimeoutError:
             absent = next(rank for rank in range(self._world_size) if rank not in self._ranks)
-            self._abort(f"rank {absent} of {self._world_size} did not join within {JOIN_S:.0f} s")
+            within = f"within {self._join_s:.0f} s"
+            self._abort(f"rank {absent} of {self._world_size} did not join {within}")
         server.close()
         if len(self._ranks) == self._world_size:
             await self._coordinate()

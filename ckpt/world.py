@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import xxhash
@@ -16,12 +16,15 @@ import xxhash
 from keepstep import errors
 from keepstep.ckpt import durable
 from keepstep.ckpt.farewell import mpi_world
-from keepstep.ckpt.host import JOIN_S, Host
 from keepstep.config import slurm_env
 from keepstep.config.policy import Policy
 from keepstep.errors import InputError, KeepstepError, RunError
 from keepstep.wire import trust
 
+if TYPE_CHECKING:
+    from keepstep.ckpt.host import Host
+
+_JOIN_S = 600.0
 _INVITATION_BYTES = 4096
 _SAME_LAUNCH = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
@@ -34,7 +37,7 @@ class World:
     generation: int
     socket: socket.socket
     supervised: bool = False
-    host: Host | None = None
+    host: "Host | None" = None
 
 
 class _Invitation(msgspec.Struct):
@@ -86,8 +89,10 @@ def meet(run: Path, policy: Policy, comm: Any) -> World:
     card = run / "control" / f"host-{token}.json"
     host, invitation = None, _Invitation()
     if rank == 0:
+        from keepstep.ckpt.host import Host  # asyncio and the rules would slow every rank's start
+
         try:
-            host = Host(run, policy, size)
+            host = Host(run, policy, size, _JOIN_S)
             invitation = _Invitation(host.address, host.generation)
         except KeepstepError as error:
             invitation.error = (type(error).__name__, str(error)[: _INVITATION_BYTES // 8])
@@ -111,7 +116,7 @@ def meet(run: Path, policy: Policy, comm: Any) -> World:
 
 
 def _wait_for_card(card: Path, run: Path, rank: int, size: int) -> World:
-    deadline, pause_s = time.monotonic() + JOIN_S, 0.02
+    deadline, pause_s = time.monotonic() + _JOIN_S, 0.02
     while time.monotonic() < deadline:
         # A card of an earlier launch leads nowhere, or to a stranger who fails the handshake.
         with contextlib.suppress(OSError, ValueError):
@@ -122,7 +127,7 @@ def _wait_for_card(card: Path, run: Path, rank: int, size: int) -> World:
         time.sleep(pause_s)
         pause_s = min(2.0, pause_s * 1.2)
     raise RunError(
-        f"rank {rank} of {size} found no rank 0 through {card.parent} within {JOIN_S:.0f} s. "
+        f"rank {rank} of {size} found no rank 0 through {card.parent} within {_JOIN_S:.0f} s. "
         "All ranks must open the same folder, on a file system that they share"
     )
 

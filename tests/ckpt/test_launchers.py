@@ -57,3 +57,10 @@ def test_it_saves_and_resumes_under_srun(lab, api):
 def test_the_writer_and_the_coordinator_load_neither_numpy_nor_torch(module):
     loaded = call(sys.executable, "-c", f"import sys, {module}; print(*sys.modules)").split()
     assert {module, "numpy", "torch"} & set(loaded) == {module}
+
+
+def test_a_rank_starts_without_loading_the_coordinator():
+    code = "import sys, keepstep; keepstep.attach; print(*sys.modules)"
+    loaded = set(call(sys.executable, "-c", code).split())
+    assert "keepstep.ckpt.run" in loaded
+    assert not {"keepstep.rules.facts", "asyncio"} & loaded

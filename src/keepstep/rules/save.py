@@ -7,10 +7,7 @@ from msgspec.structs import replace
 from keepstep.rules.actions import Action, Commit, Prepare, Tell
 from keepstep.rules.facts import Stored
 from keepstep.rules.memory import Memory
-from keepstep.wire.messages import Checkpoint, Receipt, Snapshot, Write
-
-# In a digest's name, it precedes the place of a piece that only some of the ranks hold.
-PIECE = "\0"
+from keepstep.wire.messages import PIECE, Checkpoint, Receipt, Snapshot, Write
 
 
 def checkpoint_name(generation: int, step: int, repeat: int = 0) -> str:

@@ -7,6 +7,9 @@ import msgspec
 STOPPED_EXIT = 75  # a rank's exit code after the last save of a requested stop
 _DIGITS = 16  # of a checksum
 
+# In a digest's name, it precedes the place of a piece that only some of the ranks hold.
+PIECE = "\0"
+
 
 class Checkpoint(msgspec.Struct, frozen=True):
     """A checkpoint, as the journal names it."""

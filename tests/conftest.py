@@ -21,6 +21,7 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
 providers.is_local_module_file = lambda _: False
 
 from support import lab as labs  # noqa: E402
+from support import runs  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -46,6 +47,12 @@ def _spread(items, workers):
         first = slow[lane :: workers - 2]
         spread += [*first, *itertools.islice(rest, max(0, len(items) // workers - len(first)))]
     return [*spread, *rest]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _share_references(tmp_path_factory):
+    if "PYTEST_XDIST_WORKER" in os.environ:  # each worker's folder is within the run's
+        runs.references = tmp_path_factory.getbasetemp().parent
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,7 @@ dump=$checkout/tests/analyze/data/22.05/dup.psv.gz
 
 for source in "$work"/dist/*.whl "git+file://$work/clone"; do
     pip uninstall --quiet --yes keepstep 2>/dev/null
-    pip install --quiet "$source"
+    pip install --quiet --no-compile "$source" # most of what it pulls in is never imported
     python -c 'import importlib.util as u; assert not (u.find_spec("torch") or u.find_spec("mpi4py"))'
     keepstep history --sacct "$dump" --json | grep -c NODE_FAIL >/dev/null
     keepstep report --sacct "$dump" --html report.html >/dev/null

@@ -54,7 +54,7 @@ def trial(run, links, successor_commits, *, line=0, after_s=0.0):
     try:
         if not line:
             while acknowledged.value < 0:
-                os.sched_yield()
+                time.sleep(0.001)
             time.sleep(after_s)  # the random moment
             os.kill(old.pid, signal.SIGSTOP)
         os.waitpid(old.pid, os.WUNTRACED)

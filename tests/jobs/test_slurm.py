@@ -17,16 +17,16 @@ SHAPE = ["-N2", "--ranks-per-node=2", "--gpus-per-node=2", "--interval=50steps"]
 
 @pytest.mark.parametrize("template", ["mpi", "ddp"])
 def test_a_job_outlasts_a_killed_rank_a_lost_node_and_its_time_limit(lab, template):
-    example = [sys.executable, "-m", f"keepstep.jobs.examples.{template}_trainer", "--steps=700"]
+    example = [sys.executable, "-m", f"keepstep.jobs.examples.{template}_trainer", "--steps=300"]
     options = [*SHAPE, "--mpi"] if template == "mpi" else [*SHAPE, "-N3", "--ranks-per-node=1"]
     calm = lab.submit("calm", [*options, "--no-standby"], example)
     assert calm.finish() == ["COMPLETED"], calm.output()
 
-    # 700 steps of 80 ms cannot fit in the 45 s that a minute's allocation leaves.
+    # 300 steps of 250 ms cannot fit in the 45 s that a minute's allocation leaves.
     job = lab.submit(
         "struck",
         [*options, "--time=1", *["--no-standby"] * (template == "ddp")],
-        [*example, "--step-time=0.08"],
+        [*example, "--step-time=0.25"],
     )
     job.event(Allocated)
     lab.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=30", user="root")  # for the rest

@@ -1,5 +1,6 @@
 """Supervised runs of the test trainer, and what must hold at their end."""
 
+import contextlib
 import functools
 import json
 import re
@@ -13,6 +14,7 @@ from keepstep.events.types import Interrupted, Restored
 from support.lab import until
 
 TRAINER = Path(__file__).with_name("trainer.py")
+references = None  # a folder in which the workers of one pytest run share their reference digests
 
 
 def keepstep(*argv, **how):
@@ -53,6 +55,16 @@ def hurry(job):
 
 @functools.cache
 def reference(ranks=3, steps=600, mpi=False):
+    if references is None:
+        return _undisturbed_digest(ranks, steps, mpi)
+    link = references / f"reference-{ranks}-{steps}-{bool(mpi)}"
+    if not link.is_symlink():
+        with contextlib.suppress(FileExistsError):  # a link, since it appears whole or not at all
+            link.symlink_to(_undisturbed_digest(ranks, steps, mpi))
+    return link.readlink().name
+
+
+def _undisturbed_digest(ranks, steps, mpi):
     with (
         tempfile.TemporaryDirectory() as folder,
         start(Path(folder), ranks=ranks, steps=steps, mpi=mpi) as job,

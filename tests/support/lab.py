@@ -118,7 +118,7 @@ class Lab:
 
 class Job(Watched):
     def __init__(self, lab, run):
-        super().__init__(run, patience_s=240)
+        super().__init__(run, patience_s=420)
         self._lab, self.id, self._asked_at, self._over = lab, None, 0.0, False
 
     @property
